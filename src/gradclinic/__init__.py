@@ -1,1 +1,12 @@
 """Draw autograd graphs, run DDP ranks from a cell, and find the line behind an autograd error."""
+
+from typing import Any
+
+__all__: list[str] = []
+
+
+def load_ipython_extension(ipython: Any) -> None:
+    """Register `%%ddp` and `%%explain`; `%load_ext gradclinic` calls this."""
+    from gradclinic import magics
+
+    magics.register(ipython)
