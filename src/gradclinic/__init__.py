@@ -2,7 +2,9 @@
 
 from typing import Any
 
-__all__: list[str] = []
+from gradclinic.replicas import DataParallel
+
+__all__ = ["DataParallel"]
 
 
 def load_ipython_extension(ipython: Any) -> None:
