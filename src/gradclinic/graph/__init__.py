@@ -1,0 +1,1 @@
+"""Read an autograd graph into plain data, fold it, and draw it."""
