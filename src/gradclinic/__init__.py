@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from gradclinic.graph import draw
 from gradclinic.replicas import DataParallel
 
-__all__ = ["DataParallel"]
+__all__ = ["DataParallel", "draw"]
 
 
 def load_ipython_extension(ipython: Any) -> None:

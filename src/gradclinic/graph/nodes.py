@@ -32,6 +32,7 @@ class Saved:
     storage: int | None = None  # equal for tensors that share memory; see `storage_of`
     nbytes: int = 0  # of the whole storage, all of which a saved view keeps alive
     requires_grad: bool = False
+    alias: str = ""  # the user's name for this tensor, or for one whose memory it shares
 
 
 def walk(roots: Iterable[Any]) -> Iterator[Any]:

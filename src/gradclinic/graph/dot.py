@@ -1,0 +1,152 @@
+"""Write a diagram in Graphviz's DOT language. Every meaning has a shape or a word as well as a colour."""
+
+import html
+from collections import defaultdict
+from collections.abc import Collection
+
+from gradclinic.graph.fold import Box, Diagram
+from gradclinic.graph.nodes import State
+from gradclinic.graph.words import MARKS, Label, labels, listing
+
+FONT = "Helvetica,Arial,sans-serif"
+INK, GREY, RED, BLUE, GREEN, AMBER = "#1f2328", "#57606a", "#b3261e", "#0b5cad", "#14532d", "#8a5a00"
+MAX_TEXT = 64
+
+_CELLS: dict[State, tuple[str, str]] = {  # attributes of the cell, colour of its text
+    "live": ('bgcolor="#d3f0d9"', GREEN),
+    "freed": (f'bgcolor="white" border="1" style="dashed" color="{GREY}"', GREY),
+    "stale": (f'bgcolor="{RED}"', "white"),
+    "packed": ('bgcolor="#e7e0f7"', INK),
+}
+_MEANINGS: dict[State, str] = {
+    "live": "saved for backward; v is its version",
+    "freed": "released by a backward",
+    "stale": "overwritten since it was saved",
+    "packed": "held by hooks, as in a checkpoint",
+}
+
+
+def to_dot(diagram: Diagram, changed: Collection[int] = ()) -> str:
+    """The DOT source. Boxes that hold a node whose key is in `changed` are highlighted."""
+    lines = [
+        "digraph {",
+        f'graph [bgcolor=white, pad=0.12, nodesep=0.2, ranksep=0.24, fontname="{FONT}", fontsize=12]',
+        f'node [shape=box, width=0, height=0, margin="0.05,0.02", fontname="{FONT}", fontsize=13]',
+        f'edge [color="{GREY}", arrowsize=0.6, fontname="{FONT}", fontsize=13]',
+    ]
+    regions = defaultdict(list)
+    for index, (box, text) in enumerate(zip(diagram.boxes, labels(diagram), strict=True)):
+        fresh = any(node.key in changed for node in box.nodes if node.kind != "output")
+        regions[listing(box.shared_by)].append(
+            f"n{index} [{_outline(box, fresh)}, label=<{_table(box, text)}>]"
+        )
+    lines += regions.pop("", [])
+    for number, (names, boxes) in enumerate(regions.items()):
+        title = _text(f"shared by {names}", AMBER, bold=True)
+        style = f'style="rounded,filled", fillcolor="#fff6dd", color="{AMBER}", labeljust=l, labelloc=t'
+        lines += [f"subgraph cluster_{number} {{", f"graph [{style}, label=<{title}>]", *boxes, "}"]
+    for edge in diagram.edges:
+        style = f' [color="{RED}", penwidth=3, weight=4]' if edge in diagram.doomed else ""
+        lines.append(f"n{edge[0]} -> n{edge[1]}{style}")
+    for number, (source, target) in enumerate(diagram.cuts):
+        cut = f'color="{BLUE}", style=dashed, penwidth=1.5'
+        lines.append(
+            f"cut{number} [shape=plaintext, margin=0.05, label=<{_text('✂ detach', BLUE, bold=True)}>]"
+        )
+        lines.append(f"n{source} -> cut{number} [{cut}, arrowhead=tee, arrowsize=1.3]")
+        lines.append(f"cut{number} -> n{target} [{cut}]")
+    lines += [f"graph [labelloc=b, labeljust=l, label=<{_legend(diagram, bool(changed))}>]", "}"]
+    return "\n".join(lines) + "\n"
+
+
+def _outline(box: Box, fresh: bool) -> str:
+    kind = box.nodes[0].kind if box.part is None else "op" if box.part.kind == "op" else "folded"
+    style, fill = {
+        "op": ("style=filled", "#f3f4f6"),
+        "folded": ("shape=box3d, style=filled, margin=0.08", "#f3f4f6"),
+        "leaf": ('style="rounded,filled"', "#dcebfb"),
+        "constant": ('style="rounded,filled,dashed"', "white"),
+        "output": ('style="rounded,filled"', INK),
+    }[kind]
+    border = (
+        f'color="{RED}", penwidth=3'
+        if box.stops
+        else f'color="{INK if fresh else GREY}", penwidth={1 + fresh}'
+    )
+    return f'{style}, fillcolor="{"#fff09e" if fresh else fill}", {border}'
+
+
+def _table(box: Box, label: Label) -> str:
+    ink, grey = ("white", "#d0d7de") if box.nodes[0].kind == "output" else (INK, GREY)
+    bold = ink != INK or len(box.nodes) > 1
+    rows = [_cell([label.title], ink, 13, bold) + _cell([label.aside], grey, 11, align="right")]
+    rows += [_cell([note], GREY, extra='colspan="2"') for note in label.notes]
+    rows += [_saved_cell(state, lines, 'colspan="2"') for state, lines in label.saved]
+    if box.stops:
+        rows.append(_cell(["backward fails here"], RED, 13, bold=True, extra='colspan="2"'))
+    return _rows(rows)
+
+
+def _saved_cell(state: State, lines: tuple[str, ...], extra: str = "") -> str:
+    look, colour = _CELLS[state]
+    return _cell(
+        [f"{MARKS[state]} {lines[0]}", *lines[1:]], colour, bold=state == "stale", extra=f"{extra} {look}"
+    )
+
+
+def _legend(diagram: Diagram, changed: bool) -> str:
+    present = {saved.state for box in diagram.boxes for node in box.nodes for saved in node.saved}
+    states = [state for state in MARKS if state != "packed" or state in present]
+    entries = [(_saved_cell(state, (state,)), _MEANINGS[state]) for state in states]
+    if any(box.part is None and box.nodes[0].kind == "leaf" for box in diagram.boxes):
+        look = f'bgcolor="#dcebfb" border="1" style="rounded" color="{GREY}"'
+        entries.append((_cell([" leaf"], INK, extra=look), "collects a gradient"))
+    if any(box.part and box.part.kind != "op" for box in diagram.boxes):
+        entries.append((_cell(["3-D box"], INK, extra='bgcolor="#f3f4f6"'), "several nodes, folded"))
+    if diagram.doomed:
+        entries.append((_cell(["━━━━"], RED), "backward's way up to the fault"))
+    if diagram.cuts:
+        entries.append((_cell(["✂ detach"], BLUE), "values pass, gradients do not"))
+    if changed:
+        entries.append(
+            (_cell(["outlined"], INK, extra='bgcolor="#fff09e" border="2"'), "changed by this line")
+        )
+    cells = [sample + _cell([f" {meaning}  "], GREY, 11) for sample, meaning in entries]
+    height = max(3, (len(cells) + 1) // 2)
+    return _rows(['<td height="6"></td>', *("".join(cells[row::height]) for row in range(height))])
+
+
+def _rows(rows: list[str]) -> str:
+    body = "".join(f"<tr>{row}</tr>" for row in rows)
+    return f'<table border="0" cellspacing="2" cellpadding="1">{body}</table>'
+
+
+def _cell(
+    lines: list[str], colour: str, size: int = 12, bold: bool = False, align: str = "left", extra: str = ""
+) -> str:
+    # Graphviz measures with this machine's fonts, and rounds down. The reader's browser has its own.
+    width = max(text_width(_shorten(line), size, bold) for line in lines) + 6
+    text = "".join(f'{_text(line, colour, size, bold)}<br align="{align}"/>' for line in lines)
+    return f'<td align="{align}" width="{width}" {extra}>{text}</td>'
+
+
+def text_width(text: str, size: float, bold: bool = False) -> int:
+    """A slightly generous estimate of the text's width in Helvetica, the same on every machine."""
+    narrow, wide = (
+        sum(char in "fijlrtI .,:;'()[]" for char in text),
+        sum(c in "mwMW" or c > "ÿ" for c in text),
+    )
+    ems = 0.57 * len(text) - 0.27 * narrow + 0.35 * wide + 0.12 * sum(char.isupper() for char in text)
+    return round(ems * size * (1.08 if bold else 1))
+
+
+def _shorten(text: str) -> str:
+    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT // 2]}…{text[1 - MAX_TEXT // 2 :]}"
+
+
+def _text(text: str, colour: str, size: int = 13, bold: bool = False) -> str:
+    """Any string as literal text in an HTML-like label."""
+    # Graphviz expands \N and \G even here, and rejects an empty element.
+    text = html.escape(_shorten(text)).replace("\\", "\\\\") or " "
+    return f'<font color="{colour}" point-size="{size}">{f"<b>{text}</b>" if bold else text}</font>'

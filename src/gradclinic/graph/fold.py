@@ -1,0 +1,185 @@
+"""Decide what a picture shows: which parts stay closed, what is shared, and where backward would stop."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from gradclinic.graph.parts import Part, find_parts, join, roll
+from gradclinic.graph.read import Edge, Graph, Node
+
+DEFAULT_BOXES = 60  # the most that are shown unless `depth` asks for more
+ROOMY_BOXES = 30  # what folding aims for, once a graph has to be folded at all
+MAX_BOXES = 500
+MAX_TURNS = 24  # a longer repeat opens only at its ends
+
+
+@dataclass(frozen=True)
+class Box:
+    """One node of the picture: a node of the graph, or a closed part with the leaves that only it uses."""
+
+    nodes: tuple[Node, ...]
+    part: Part | None
+    shared_by: tuple[str, ...]
+    stops: tuple[str, ...]  # the outputs whose backward would raise here
+
+
+@dataclass(frozen=True)
+class Diagram:
+    """Boxes and the edges between them, by index. `doomed` edges lead from a fault to an output."""
+
+    boxes: tuple[Box, ...]
+    edges: tuple[Edge, ...]
+    cuts: tuple[Edge, ...]
+    doomed: frozenset[Edge]
+
+
+@dataclass(frozen=True)
+class _View:
+    pins: Sequence[int]  # ops that stay visible at any depth
+    open_repeats: bool = False
+    merge_ops: bool = False
+
+
+def fold(graph: Graph, depth: int | None = None, compact: bool = False) -> Diagram:
+    """Open `depth` levels of modules and repeats, or as many as stay readable.
+
+    `compact` draws each small layer as one box, even in a graph that would fit without.
+    """
+    parts = find_parts(graph)
+    paths = _doomed_paths(graph)
+    stale = [i for i, node in enumerate(graph.nodes) if any(saved.state == "stale" for saved in node.saved)]
+    freed = [i for i, node in enumerate(graph.nodes) if any(saved.state == "freed" for saved in node.saved)]
+    # After a step or a backward nearly every node is broken. Those that backward meets first matter most.
+    pins = list(dict.fromkeys([*(path[0] for path in paths), *stale[:-4:-1], *freed[-1:]]))[:4]
+    levels = 1 + max((len(node.modules) for node in graph.nodes), default=0)
+
+    def choices() -> Iterator[tuple[list[Part], int]]:
+        if depth is not None:
+            yield list(_open(parts, depth, _View(pins, open_repeats=True))), MAX_BOXES
+            return
+        yield list(_unfold(parts, compact)), DEFAULT_BOXES
+        for limit in (ROOMY_BOXES, DEFAULT_BOXES):
+            for level, merge in itertools.product(reversed(range(levels)), (False, True)):
+                yield list(_open(parts, level, _View(pins, merge_ops=merge))), limit
+        ops = list(_unfold(parts, False))
+        yield list(_open(ops, -1, _View(pins))), DEFAULT_BOXES
+        runs = [list(run) for _, run in itertools.groupby(ops, lambda op: op.first in pins and op.first + 1)]
+        yield [run[0] if len(run) == 1 else join("run", run) for run in runs], MAX_BOXES
+
+    for shown, limit in choices():
+        size = len(shown)
+        if size <= limit:
+            diagram = _diagram(graph, shown, paths)
+            size = len(diagram.boxes)
+            if size <= limit:
+                return diagram
+    advice = (
+        "Draw fewer outputs, or their sum" if depth is None else "Lower depth, or leave it out, to fold more"
+    )
+    raise ValueError(
+        f"This picture would have {size:,} boxes or more, and the limit is {MAX_BOXES}. {advice}."
+    )
+
+
+def _unfold(parts: Sequence[Part], compact: bool) -> Iterator[Part]:
+    for part in parts:
+        small = len(part.children) <= 3 and all(child.kind == "op" for child in part.children)
+        yield from [part] if part.kind == "op" or (compact and small) else _unfold(part.children, compact)
+
+
+def _open(parts: Sequence[Part], depth: int, view: _View) -> Iterator[Part]:
+    """The boxes for these siblings. A negative depth means that only a pin has opened their parent."""
+
+    def pinned(part: Part) -> bool:
+        return any(part.first <= pin <= part.last for pin in view.pins)
+
+    for loose, group in itertools.groupby(roll(parts), lambda part: part.kind == "op" and not pinned(part)):
+        siblings = list(group)
+        if loose and len(siblings) > 2 and (view.merge_ops or depth < 0):
+            yield join("run", siblings)
+            continue
+        for part in siblings:
+            if part.kind == "module" and (depth > 0 or pinned(part)):
+                yield from _open(part.children, depth - 1, view)
+            elif part.kind == "repeat":
+                turns = part.children
+                wanted = turns if len(turns) <= MAX_TURNS else (turns[0], turns[-1])
+                opened = {turn.first for turn in wanted if view.open_repeats and depth > 0}
+                for is_open, run in itertools.groupby(turns, lambda t: pinned(t) or t.first in opened):  # noqa: B023
+                    stretch = list(run)
+                    if is_open or len(stretch) == 1:
+                        for turn in stretch:
+                            yield from _open(turn.children, min(depth - 1, depth * view.open_repeats), view)
+                    else:
+                        yield join("repeat", stretch)
+            else:
+                yield part
+
+
+def _doomed_paths(graph: Graph) -> list[list[int]]:
+    """For each output that is in trouble, the nodes from the first fault that backward would meet, to it."""
+    paths = []
+    for output in graph.outputs[:DEFAULT_BOXES]:
+        toward = {output: output}
+        unspent = False
+        for index in range(output, -1, -1):
+            if index not in toward:
+                continue
+            node = graph.nodes[index]
+            states = {saved.state for saved in node.saved}
+            if states & {"stale", "freed"}:
+                # A graph that its own backward has freed from end to end is finished, not broken.
+                if "stale" in states or unspent or node.reach.bit_count() > 1:
+                    path = [index]
+                    while path[-1] != output:
+                        path.append(toward[path[-1]])
+                    paths.append(path)
+                break
+            unspent = unspent or bool(states)
+            for source in node.inputs:
+                toward.setdefault(source, index)
+    return paths
+
+
+def _diagram(graph: Graph, shown: list[Part], paths: list[list[int]]) -> Diagram:
+    nodes = graph.nodes
+    part_at = {part.first: part for part in shown}
+    home = list(range(len(nodes)))  # for each node, the first op of its box
+    for part in shown:
+        for index in range(part.first, part.last + 1):
+            if nodes[index].kind == "op":
+                home[index] = part.first
+    users = defaultdict(set)
+    for index, node in enumerate(nodes):
+        for source in node.inputs:
+            users[source].add(home[index])
+    for index, node in enumerate(nodes):
+        if node.kind == "leaf" and (node.modules or not node.name) and len(users[index]) == 1:
+            (user,) = users[index]
+            home[index] = index if part_at[user].kind == "op" else user
+
+    members = defaultdict(list)
+    for index, first in enumerate(home):
+        members[first].append(nodes[index])
+    number = {first: place for place, first in enumerate(members)}
+    outputs = [nodes[index] for index in graph.outputs]
+    boxes = []
+    for first, inside in members.items():
+        reach = -1
+        for node in inside:
+            reach &= node.reach
+        shared = (
+            tuple(output.name for output in outputs if output.reach & reach) if reach.bit_count() > 1 else ()
+        )
+        stops = tuple(nodes[path[-1]].name for path in paths if home[path[0]] == first)
+        boxes.append(Box(tuple(inside), part_at.get(first), shared, stops))
+
+    def between_boxes(edges: Sequence[Edge]) -> tuple[Edge, ...]:
+        return tuple(
+            dict.fromkeys((number[home[a]], number[home[b]]) for a, b in edges if home[a] != home[b])
+        )
+
+    edges = between_boxes([(source, index) for index, node in enumerate(nodes) for source in node.inputs])
+    doomed = between_boxes([edge for path in paths for edge in itertools.pairwise(path)])
+    return Diagram(tuple(boxes), edges, between_boxes(graph.cuts), frozenset(doomed))

@@ -1,0 +1,128 @@
+"""`draw`, and the picture that it returns."""
+
+import base64
+import functools
+import html
+import os
+import re
+import sys
+import tempfile
+import threading
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gradclinic.graph.dot import to_dot
+from gradclinic.graph.fold import MAX_BOXES, Diagram, fold
+from gradclinic.graph.names import name_model, name_outputs, why_no_graph
+from gradclinic.graph.read import read_graph
+from gradclinic.graph.words import count, summary, transcript
+
+_GRAPHVIZ = threading.Lock()  # it keeps global state
+
+
+@dataclass(frozen=True, repr=False)
+class Picture:
+    """A drawn graph. It shows itself in a notebook, and as text anywhere else."""
+
+    dot: str
+    alt: str
+    text: str
+
+    @functools.cached_property
+    def svg(self) -> str:
+        """The picture as an SVG document."""
+        svg = _render(self.dot, "svg").decode()
+        # Comments and titles carry Graphviz's version, and the addresses that torchviz uses as node names.
+        svg = re.sub(r"<!--.*?-->|<title>.*?</title>", "", svg[svg.index("<svg") :], flags=re.DOTALL)
+        svg = re.sub(r"<[^>]+>", lambda tag: re.sub(r' (id|class)="[^"]*"', "", tag[0]), svg)
+        svg = re.sub(r'(\d)pt"', r'\1"', svg, count=2)  # one pixel a point matches a notebook's text size
+        return re.sub(r">\n+<", "><", svg)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the picture in the format that the suffix names: .svg, .png, .pdf or .dot."""
+        suffix = Path(path).suffix.lower()
+        if suffix not in (".svg", ".png", ".pdf", ".dot"):
+            raise ValueError(f"Cannot save {str(path)!r}: the name must end in .svg, .png, .pdf or .dot")
+        source = self.svg if suffix == ".svg" else self.dot
+        Path(path).write_bytes(source.encode() if suffix in (".svg", ".dot") else _render(source, suffix[1:]))
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def _repr_html_(self) -> str:
+        return image_html(self.svg.encode(), "svg+xml", self.alt)
+
+
+def draw(output: Any, model: Any = None, depth: int | None = None) -> Picture:
+    """Draw the autograd graph behind `output`, marking each saved tensor as live, freed or stale.
+
+    `output` is a tensor; a tuple, list or dict of tensors; or a torchviz or graphviz graph.
+    `model` names parameters and lets nodes fold into modules: a module, or a dict of modules and tensors.
+    `depth` is how many levels of modules and repeats to open. By default at most 60 boxes are drawn.
+    """
+    if depth is not None and (type(depth) is not int or depth < 0):
+        raise ValueError(f"depth must be a whole number from 0 up, or None; got {depth!r}")
+    if isinstance(getattr(output, "source", None), str):
+        if model is not None or depth is not None:
+            raise ValueError(
+                "model and depth do not apply to a finished graphviz graph; pass the tensor itself"
+            )
+        return _from_source(output.source)
+    outputs, known = list(name_outputs(output)), list(name_model(model))
+    if not outputs:
+        hint = " A number from .item() has no graph." if isinstance(output, float) else ""
+        raise TypeError(
+            f"draw needs a tensor, or a tuple or dict of them; got {type(output).__name__}.{hint}"
+        )
+    if all(named.tensor.grad_fn is None for named in outputs):
+        raise ValueError(f"{outputs[0].name} has no graph to draw: {why_no_graph(outputs[0].tensor, known)}.")
+    return picture_of(fold(read_graph(outputs, known), depth))
+
+
+def picture_of(diagram: Diagram, changed: Collection[int] = ()) -> Picture:
+    """The picture of a folded graph, with the nodes whose keys are in `changed` highlighted."""
+    return Picture(to_dot(diagram, changed), summary(diagram), transcript(diagram))
+
+
+def image_html(data: bytes, kind: str, alt: str) -> str:
+    """An image as a data URI, which an untrusted notebook still shows."""
+    source = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+    return f'<img src="{source}" alt="{html.escape(alt)}" style="max-width:100%;border-radius:6px">'
+
+
+def _from_source(source: str) -> Picture:
+    import pygraphviz
+
+    with _GRAPHVIZ:
+        graph = pygraphviz.AGraph(string=source)
+    if len(graph) > MAX_BOXES:
+        raise ValueError(
+            f"This graph has {len(graph):,} nodes, and the limit is {MAX_BOXES}. "
+            "Pass the tensor and its model instead, as draw(loss, model), to fold it."
+        )
+    place = {node: index for index, node in enumerate(graph)}
+    lines = [f"Graphviz graph of {count(len(graph), 'node')} and {count(graph.number_of_edges(), 'edge')}."]
+    for node, index in place.items():
+        sources = ", ".join(map(str, sorted(place[other] for other in graph.predecessors(node))))
+        text = " ".join((node.attr["label"] or node).replace("\\N", node).split())
+        lines.append(f"{index}: {text}" + (f" <- {sources}" if sources else ""))
+    return Picture(source, lines[0], "\n".join(lines))
+
+
+def _render(source: str, kind: str) -> bytes:
+    import pygraphviz
+
+    # The wheel's Fontconfig is older than the system's configuration, and says so straight to descriptor 2.
+    with _GRAPHVIZ, tempfile.TemporaryFile() as noise:
+        stderr = os.dup(2)
+        os.dup2(noise.fileno(), 2)
+        try:
+            return pygraphviz.AGraph(string=source).draw(format=kind, prog="dot")
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+            noise.seek(0)
+            lines = noise.read().decode(errors="replace").splitlines(keepends=True)
+            sys.stderr.writelines(line for line in lines if not line.startswith("Fontconfig"))

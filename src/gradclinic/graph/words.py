@@ -1,0 +1,123 @@
+"""Put a diagram into words: the text in each box, the alt text, and the whole picture as plain text."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from gradclinic.graph.fold import Box, Diagram
+from gradclinic.graph.nodes import Saved, State
+
+MARKS: dict[State, str] = {"live": "●", "freed": "×", "stale": "▲", "packed": "□"}
+MAX_LISTED = 4  # a closed box with more saved tensors than this counts them instead
+
+
+@dataclass(frozen=True)
+class Label:
+    """The text of one box. Each saved tensor is a state and the lines that describe it."""
+
+    title: str
+    aside: str
+    notes: tuple[str, ...]
+    saved: tuple[tuple[State, tuple[str, ...]], ...]
+
+
+def label(box: Box, folded: bool) -> Label:
+    """What a box says. In a `folded` picture an op also says which module it is in."""
+    ops = [node for node in box.nodes if node.kind == "op"]
+    if box.part is None:
+        (node,) = box.nodes
+        note = {"leaf": f", v{node.version}", "constant": ", no graph"}.get(node.kind, "")
+        return Label(node.name or "leaf", (_shape(node.shape) + note).lstrip(", "), (), ())
+
+    saved = [saved for op in ops for saved in op.saved]
+    if len(saved) <= MAX_LISTED:
+        rows = tuple((each.state, _saved_lines(each)) for each in saved)
+    else:
+        counts = Counter(each.state for each in saved)
+        rows = tuple((state, (f"{counts[state]:,} {state}",)) for state in MARKS if counts[state])
+    part, result = box.part, [f"= {ops[-1].alias}"] if ops[-1].alias else []
+    if part.kind == "op":
+        place = [f"in {part.module.name}"] if folded and part.module and part.module.name else []
+        return Label(ops[0].name, _shape(ops[0].shape), (*result, *place), rows)
+
+    leaves = [node for node in box.nodes if node.kind == "leaf"]
+    size = count(len(ops), "node") + (f", {count(len(leaves), 'leaf', 'leaves')}" if leaves else "")
+    if part.module:
+        if 0 < len(leaves) <= 2 and len(ops) <= 3:
+            size = ", ".join(f"{leaf.name.rpartition('.')[2]} v{leaf.version}" for leaf in leaves)
+        title = f"{part.module.name}: {part.module.kind}".removeprefix(": ")
+        return Label(title, _shape(ops[-1].shape), (*result, size), rows)
+
+    turns = part.children if part.kind == "repeat" else (part,)
+    modules = [
+        child.module for turn in turns for child in turn.children if child.kind == "module" and child.module
+    ]
+    kinds = [module.kind for module in modules] or [op.name.partition("Backward")[0] for op in ops]
+    kinds = list(dict.fromkeys(kinds))
+    title = ", ".join(kinds[:3]) + (", …" if len(kinds) > 3 else "")
+    span = " … ".join(dict.fromkeys(module.name for module in modules[:1] + modules[-1:]))
+    title += f" ×{len(turns):,}" if part.kind == "repeat" else ""
+    return Label(title, _shape(ops[-1].shape), (*result, *filter(None, [span]), size), rows)
+
+
+def labels(diagram: Diagram) -> list[Label]:
+    """The label of each box."""
+    folded = any(box.part and box.part.kind != "op" for box in diagram.boxes)
+    return [label(box, folded) for box in diagram.boxes]
+
+
+def summary(diagram: Diagram) -> str:
+    """A few sentences for someone who cannot see the picture."""
+    nodes = [node for box in diagram.boxes for node in box.nodes]
+    outputs = listing([node.name for node in nodes if node.kind == "output"]) or "tensors without a graph"
+    states = Counter(saved.state for node in nodes for saved in node.saved)
+    saved = ", ".join(f"{states[state]:,} {state}" for state in MARKS if states[state]) or "none"
+    size = count(sum(node.kind == "op" for node in nodes), "node")
+    sentences = [f"Autograd graph of {outputs}: {size}.", f"Saved tensors: {saved}."]
+    sentences += dict.fromkeys(
+        f"A part is shared by {listing(b.shared_by)}." for b in diagram.boxes if b.shared_by
+    )
+    sentences += ["A detach cuts the graph."] if diagram.cuts else []
+    for box, text in zip(diagram.boxes, labels(diagram), strict=True):
+        if box.stops:
+            faults = "; ".join(", ".join(lines) for state, lines in text.saved if state in ("freed", "stale"))
+            sentences.append(f"Backward from {listing(box.stops)} would fail at {text.title} ({faults}).")
+    return " ".join(sentences)
+
+
+def transcript(diagram: Diagram) -> str:
+    """All that the picture shows, without its layout, which varies with fonts and Graphviz builds."""
+    lines = [summary(diagram)]
+    for index, text in enumerate(labels(diagram)):
+        sources = [str(a) for a, b in diagram.edges if b == index]
+        sources += [f"{a} (detached)" for a, b in diagram.cuts if b == index]
+        saved = (f"{MARKS[state]} {', '.join(row)}" for state, row in text.saved)
+        origin = f" <- {', '.join(sources)}" if sources else ""
+        lines.append(
+            " | ".join([f"{index}: {text.title} {text.aside}".rstrip() + origin, *text.notes, *saved])
+        )
+    return "\n".join(lines)
+
+
+def listing(names: tuple[str, ...] | list[str]) -> str:
+    """`a`, `a and b`, `a, b and c`, or a count."""
+    if len(names) > 4:
+        return "several outputs"
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def count(number: int, one: str, many: str = "") -> str:
+    """A number with its noun."""
+    return f"{number:,} {one if number == 1 else many or one + 's'}"
+
+
+def _saved_lines(saved: Saved) -> tuple[str, ...]:
+    name = f"{saved.name} = {saved.alias}" if saved.alias else f"{saved.name} {_shape(saved.shape)}".rstrip()
+    if saved.state == "live":
+        return (f"{name}, v{saved.saved_version}",)
+    if saved.state == "stale" and saved.saved_version is not None:
+        return name, f"stale: saved at v{saved.saved_version}, now v{saved.current_version}"
+    return (f"{name} {saved.state}",)
+
+
+def _shape(shape: tuple[int, ...] | None) -> str:
+    return "" if shape is None else str(list(shape)) if shape else "scalar"
