@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from gradclinic.explain import explain
 from gradclinic.graph import draw
 from gradclinic.replicas import DataParallel
 
-__all__ = ["DataParallel", "draw"]
+__all__ = ["DataParallel", "draw", "explain"]
 
 
 def load_ipython_extension(ipython: Any) -> None:

@@ -1,0 +1,90 @@
+"""The private torch names that `explain` relies on."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+# (owner, name) of what the recorder wraps.
+RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
+# Below Function.apply, so that `op = MyFunction.apply`, bound before recording began, passes through too.
+APPLY_FUNCTION = (torch.autograd.function._SingleLevelFunction, "apply")
+MAKE_VARIABLE = (type(torch.autograd.Variable), "__call__")
+MAKE_REPLICA = (nn.Module, "_replicate_for_data_parallel")
+BROADCAST_MANY = (torch.distributed, "_broadcast_coalesced")
+
+MODULE_CALL = nn.Module._call_impl.__code__
+SET_GRAD_ENABLED = "_set_grad_enabled"
+
+unobserved = torch._C.DisableTorchFunction
+next_sequence_number = torch.autograd._get_sequence_nr
+running_node = torch._C._current_autograd_node
+inside_transform = torch._C._are_functorch_transforms_active
+Accumulator = torch._C._functions.AccumulateGrad
+
+
+def pack_hook() -> Callable[..., Any] | None:
+    """The saved-tensor hook that would pack whatever an op saved now."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks else None
+
+
+def checkpoint_phase() -> str | None:
+    """Where a checkpoint with `use_reentrant=False` stands: "forward", "recompute", or None outside one."""
+    owner = getattr(pack_hook(), "__qualname__", "").partition(".")[0]
+    return {"_checkpoint_hook": "forward", "_recomputation_hook": "recompute"}.get(owner)
+
+
+def saved_value(node: Any, name: str) -> Any:
+    """What a node that has just been made saved under `name`: a tensor, a tuple of them, a flag or None."""
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        return node.saved_tensors
+    return getattr(node, f"_saved_{name}", None)
+
+
+def decorated_code(frame: FrameType) -> CodeType | None:
+    """If this frame is that of a decorator such as `@torch.no_grad()`, the code that it decorates."""
+    if frame.f_code.co_name != "decorate_context":
+        return None
+    return getattr(inspect.unwrap(frame.f_locals["func"]), "__code__", None)
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def tensor_identity(tensor: Tensor) -> int:
+    """The same number for as long as the tensor lives, whichever Python object stands for it."""
+    return tensor._cdata
+
+
+def mode_is_on(mode: TorchFunctionMode) -> bool:
+    return mode in torch.overrides._get_current_function_mode_stack()
+
+
+def remove_mode(mode: TorchFunctionMode) -> None:
+    """Take one mode off this thread's stack, even from under modes that were entered after it."""
+    others = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    for other in reversed(others):
+        if other is not mode:
+            torch.overrides._push_mode(other)
+
+
+@contextlib.contextmanager
+def mode_set(mode: TorchFunctionMode, on: bool) -> Iterator[None]:
+    """Have the mode on, or off, in this thread for the length of a block."""
+    was_on = mode_is_on(mode)
+    switch = {True: torch.overrides._push_mode, False: remove_mode}
+    if was_on != on:
+        switch[on](mode)
+    try:
+        yield
+    finally:
+        if mode_is_on(mode) != was_on:
+            switch[was_on](mode)

@@ -1,0 +1,77 @@
+"""Call tensors and modules what the user calls them, by looking through the running frames' variables."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradclinic.explain.records import storage_of
+from gradclinic.explain.sites import is_users, user_frames
+
+_WIDTH = 64  # how many items of a container are looked at
+_DEPTH = 3
+
+
+class Names:
+    """The names in use at the moment of a diagnosis. It holds the tensors, so it must not be kept."""
+
+    def __init__(self) -> None:
+        found = list(_variables())
+        modules = [(name, value) for name, value in found if issubclass(type(value), nn.Module)]
+        # The largest module first, so that a layer is named by its place in the whole model.
+        modules.sort(key=lambda item: -sum(1 for _ in item[1].modules()))
+        self._modules: dict[int, str] = {}
+        self._tensors: list[tuple[Tensor, str, str | None]] = []
+        for variable, root in modules:
+            if id(root) in self._modules:
+                continue
+            for path, module in root.named_modules(prefix=variable):
+                self._modules.setdefault(id(module), path)
+            self._tensors += [(p, f"{variable}.{name}", name) for name, p in root.named_parameters()]
+            self._tensors += [(b, f"{variable}.{name}", None) for name, b in root.named_buffers()]
+        self._tensors += [(value, name, None) for name, value in found if issubclass(type(value), Tensor)]
+
+    def module(self, module: nn.Module | None) -> str | None:
+        return self._modules.get(id(module))
+
+    def memory(self, storage: Any) -> tuple[str | None, tuple[str, ...]]:
+        """The name of a tensor that lives in this storage, and its name as a parameter if it is one."""
+        for tensor, name, parameter in self._tensors:
+            if storage is not None and storage_of(tensor) is storage:
+                return name, (parameter,) if parameter else ()
+        return None, ()
+
+
+def _variables() -> Iterator[tuple[str, Any]]:
+    """Variables, outermost first, then what they hold: `trainer.model`, `nets['critic']`."""
+    frames = list(user_frames())[::-1]
+    # Only the frames since the script or the cell began are the user's story.
+    start = max((i for i, frame in enumerate(frames) if frame.f_code.co_name == "<module>"), default=0)
+    scopes = [scope for frame in frames[start:] for scope in (frame.f_locals, frame.f_globals)]
+    level = [
+        (name, value)
+        for scope in scopes
+        for name, value in list(scope.items())
+        if name.isidentifier() and not name.startswith("_") and name not in ("In", "Out")
+    ]
+    seen: set[int] = set()
+    for _ in range(_DEPTH):
+        deeper: list[tuple[str, Any]] = []
+        for name, value in level:
+            if id(value) not in seen:
+                seen.add(id(value))
+                yield name, value
+                deeper += _parts(name, value)
+        level = deeper
+
+
+def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
+    kind = type(value)
+    if kind in (list, tuple):
+        return [(f"{name}[{index}]", item) for index, item in enumerate(value[:_WIDTH])]
+    if kind is dict and len(value) <= _WIDTH:
+        return [(f"{name}[{key!r}]", item) for key, item in value.items() if isinstance(key, str | int)]
+    code = getattr(kind.__init__, "__code__", None)
+    if code is not None and is_users(code.co_filename) and kind.__dictoffset__:
+        return [(f"{name}.{key}", item) for key, item in vars(value).items() if not key.startswith("_")]
+    return []

@@ -1,0 +1,141 @@
+"""inplace_modified and leaf_inplace: which write made torch refuse to go on."""
+
+import re
+from typing import Any
+
+from gradclinic import _torch_explain as _torch
+from gradclinic._torch_graph import creation_order
+from gradclinic.explain.names import Names
+from gradclinic.explain.recorder import Call, Family
+from gradclinic.explain.records import Backward, Op, Write, origin_of, site_of_node, storage_of, watchers
+from gradclinic.explain.report import Finding, cause_spans, span
+from gradclinic.graph.nodes import saved_tensors
+
+_STALE = re.compile(r"inplace operation: \[\S+ \[([\d, ]*)\]\].* version (\d+); expected version (\d+)")
+
+
+class Overwrites(Family):
+    def wrote(self, tensor: Any, write: Write) -> None:
+        for saved in watchers(storage_of(tensor)):
+            if saved.bump is None and write.before <= saved.version < write.after:
+                saved.bump = write
+
+    def diagnose(self, error: BaseException, during: Call | Backward | None) -> Finding | None:
+        message = str(error)
+        if isinstance(during, Call) and re.search("leaf Variable that requires grad is being used", message):
+            return _leaf(during)
+        if isinstance(during, Call) and re.search("view .*modified inplace", message):
+            return self._view(during, message)
+        stale = _STALE.search(message)
+        if stale is None or not isinstance(during, Backward):
+            return None
+        shape, expected = tuple(map(int, re.findall(r"\d+", stale[1]))), int(stale[3])
+        node, storage, write = self._find(during, shape, expected, int(stale[2]))
+        names = Names()
+        name, parameters = names.memory(storage)
+        saver = origin_of(node).op if node else None
+        subject = f"`{name}`" if name else f"a tensor of shape {list(shape)}"
+        subject += f" that {saver.by} saved" if saver and not name else ""
+        spans = span(
+            "origin", saver and saver.site, f"saved here by {saver and saver.by}, at version {expected}"
+        )
+        if write is None:
+            message = f"{subject} was overwritten before recording began, or out of its sight"
+            fix = "Record from the forward pass on, so that the write is seen too."
+        else:
+            writer = names.module(write.op.layer and write.op.layer())
+            label = f"overwritten here by {write.op.by}{f' (`{writer}`)' if writer else ''}, now version {write.after}"
+            spans += cause_spans(write.op.site, label, saver.site if saver else during.run.op.site)
+            message = f"{subject} was overwritten before backward used it"
+            fix = fix_for_write(write.op, saver, during, name if parameters else None)
+        spans += span("failure", during.run.op.site, "needed here")
+        return Finding("inplace_modified", message, fix, spans, parameters)
+
+    def _find(self, backward: Backward, shape: Any, expected: int, now: int) -> tuple[Any, Any, Write | None]:
+        """The node that raised, the storage that it complained of, and the write that moved its version."""
+        unexplained = None
+        for node in sorted(backward.nodes, key=creation_order, reverse=True):
+            origin = origin_of(node)
+            stale = [s for s in saved_tensors(node) if (s.state, s.shape) == ("stale", shape)]
+            stale = [s for s in stale if s.saved_version == expected]
+            for saved in origin.saved:
+                # An opaque node's records are guesses, which torch's message then has to confirm.
+                if (stale or saved.name is None) and (saved.view[2], saved.version) == (shape, expected):
+                    if saved.bump:
+                        return node, saved(), saved.bump
+                    unexplained = unexplained or (stale and (node, saved(), None))
+            if stale and not origin.saved:  # saved before recording began; the write may have come after
+                writes = [
+                    (storage, write)
+                    for storage, write in self.recorder.last_writes.items()
+                    if storage.data_ptr() == stale[0].storage and write.before < write.after == now
+                ]
+                return node, *(writes[0] if writes else (None, None))
+            if unexplained:
+                break
+        return unexplained or (None, None, None)
+
+    def _view(self, call: Call, message: str) -> Finding:
+        """torch forbids writes to some views: those from split, unbind, a custom Function or no_grad."""
+        fix = "Clone the view before writing to it, or compute a new tensor: `a = a + b` for `a += b`."
+        if "is being modified inplace" in message:
+            spans = span("cause", call.op.site, f"written in place here by {call.op.by}")
+            target = (call.targets or call.inputs)[0]
+            if "no_grad" not in message and target.grad_fn is not None:
+                spans = span("origin", site_of_node(target.grad_fn), "the view was made here") + spans
+        else:
+            views = [storage_of(t) for t in call.inputs if _torch.view_base(t) is not t]
+            writes = [w for s in views if s is not None and (w := self.recorder.last_writes.get(s))]
+            spans = span("cause", writes[0].op.site, "its base was written here") if len(writes) == 1 else ()
+            fix = "Clone the view when you take it, or take it again after the write."
+        spans += span("failure", call.op.site, "refused here")
+        return Finding("inplace_modified", "autograd cannot follow a write to this kind of view", fix, spans)
+
+
+def fix_for_write(write: Op, saver: Op | None, backward: Backward | None, parameter: str | None) -> str:
+    """The repair that suits a write which came between a forward pass and its backward."""
+    if write.name == "embedding":
+        return "An Embedding with `max_norm` rewrites its weight on lookup. Use `weight.clone()` elsewhere."
+    if write.name == "DDP's buffer broadcast":
+        return "Run both inputs through one DDP forward, or call backward after each forward."
+    if parameter or write.name.endswith(".step"):
+        nodes = backward.nodes if backward else []
+        if saver and any(site_of_node(node) == saver.site and _newer(node, write) for node in nodes):
+            return (
+                "The graph reaches back to before the last update. Detach what you carry from one "
+                "iteration to the next, and drop `retain_graph=True`."
+            )
+        owner = f"`{parameter.partition('.')[0]}`" if parameter else "these weights"
+        return (
+            f"Call backward before the update, or compute this loss after it. If the loss needs no gradient "
+            f"through {owner}, detach that output instead."
+        )
+    if getattr(write.layer and write.layer(), "inplace", False):
+        return f"Build this {write.by} with `inplace=False`."
+    if write.name in ("add_", "sub_", "mul_", "div_"):
+        sign = "+-*/"["asmd".index(write.name[0])]
+        return f"Compute a new tensor, as in `a = a {sign} b`, or give the earlier op a `.clone()`."
+    if write.name in ("__setitem__", "copy_"):
+        return "Give the earlier op a `.clone()`, or collect the pieces in a list and `torch.stack` them."
+    return f"Use the out-of-place form of `{write.name}`, write to a `.clone()`, or write after backward."
+
+
+def _newer(node: Any, than: Op) -> bool:
+    op = origin_of(node).op
+    return op is not None and op.tick > than.tick
+
+
+def _leaf(call: Call) -> Finding:
+    written = next((t for t in call.targets + call.inputs if t.requires_grad), None)
+    name, parameters = Names().memory(None if written is None else storage_of(written))
+    leaf = f"`{name}` is" if name else "the tensor is"
+    view = " through a view," if written is not None and _torch.view_base(written) is not written else ""
+    message = f"{leaf} a leaf that requires grad, and was written in place{view} while autograd was recording"
+    fix = (
+        "If this sets or updates the value, do it under `with torch.no_grad():`. "
+        "If gradients should flow through it, write to a `.clone()`."
+    )
+    if getattr(call.op.layer and call.op.layer(), "inplace", False):
+        fix = f"Build this {call.op.by} with `inplace=False`, or pass it a `.clone()`."
+    spans = cause_spans(call.op.site, f"written here by {call.op.by}, and refused", None)
+    return Finding("leaf_inplace", message, fix, spans, parameters)

@@ -1,0 +1,365 @@
+"""Watch a run: which line made each node, wrote to each storage and ran each backward.
+
+The recorder decides nothing. Each family of failure listens to it, and diagnoses its own errors.
+"""
+
+import contextlib
+import functools
+import itertools
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import optimizer as optimizers
+from torch.overrides import TorchFunctionMode
+
+from gradclinic import _torch_explain as _torch
+from gradclinic._torch_graph import creation_order, saved_names, tensor_version
+from gradclinic.explain import sites
+from gradclinic.explain.records import (
+    KEY,
+    Backward,
+    Op,
+    Origin,
+    Pass,
+    Write,
+    origin_of,
+    read_saved,
+    storage_of,
+    tensors_in,
+    watch,
+)
+from gradclinic.explain.report import Finding
+from gradclinic.graph.nodes import saved_tensors, walk
+
+# Calls that neither compute nor write. The two that start a backward are seen at the engine instead.
+_PASS_THROUGH = frozenset({
+    "dim", "size", "numel", "stride", "is_floating_point", "is_complex", "is_contiguous", "__len__",
+    "__hash__", "untyped_storage", "data_ptr", "element_size", "backward", "grad",
+    "_record_function_enter_new", "_record_function_exit",
+})  # fmt: skip
+_TENSOR_PROPERTIES = frozenset({"data", "grad", "T", "mT", "H", "mH", "real", "imag"})
+# Nodes that do not show what they saved: an in-place op on a view, a Function written in C++.
+_OPAQUE = ("CopySlices", "CppFunction")
+_ticks = itertools.count()
+
+
+class Call:
+    """A call into torch while it runs. Its line is looked up only if somebody asks."""
+
+    def __init__(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType) -> None:
+        self.name, self.args, self.kwargs, self.frame = name, args, kwargs, frame
+        self.inputs = tensors_in((*args, *kwargs.values()))
+        self.versions = [tensor_version(tensor) for tensor in self.inputs]
+        self.first_node, self.tick = _torch.next_sequence_number(), next(_ticks)
+        self.custom: type | None = None  # the class, if this is a custom Function
+        self.outputs: list[Tensor] = []
+        self.nodes: list[Any] = []  # that it made, the output's first
+        # What the call says that it will write. Writes that it does not announce show in the versions.
+        in_place = (name[-1] == "_" and name[-2] != "_") or name == "__setitem__" or kwargs.get("inplace")
+        announced = (args[:1] or self.inputs[:1]) if in_place else [kwargs.get("out")]
+        self.targets = [] if name in ("requires_grad_", "detach_") else tensors_in(announced)
+
+    @functools.cached_property
+    def op(self) -> Op:
+        frame: FrameType | None = self.frame
+        layer = None
+        while frame is not None and not sites.is_users(frame.f_code.co_filename):
+            if layer is None and frame.f_code is _torch.MODULE_CALL:
+                layer = weakref.ref(frame.f_locals["self"])
+            frame = frame.f_back
+        return Op(self.name, frame and sites.here(frame), self.tick, layer)
+
+
+class Family:
+    """One family of failure. It overrides the events that it needs."""
+
+    def __init__(self, recorder: "Recorder") -> None:
+        self.recorder = recorder
+
+    def before_call(self, call: Call) -> None: ...
+
+    def after_call(self, call: Call) -> None: ...
+
+    def wrote(self, tensor: Tensor, write: Write) -> None: ...
+
+    def before_backward(self, backward: Backward) -> None: ...
+
+    def after_backward(self, backward: Backward) -> None: ...
+
+    def diagnose(self, error: BaseException, during: Call | Backward | None) -> Finding | None:
+        """Explain an error: as it leaves a call or a backward, and again (with None) as it ends the run."""
+        return None
+
+    def conclude(self) -> list[Finding]:
+        """The faults seen so far that raised nothing."""
+        return []
+
+
+class Recorder(TorchFunctionMode):
+    """Sees every call into torch, on the thread that started it and inside backward."""
+
+    def __init__(self) -> None:
+        self.families: list[Family] = []
+        self.notes: dict[str, None] = {}
+        self.last_writes: weakref.WeakKeyDictionary[Any, Write] = weakref.WeakKeyDictionary()
+        self._explained: tuple[str, Finding, int] | None = None  # the latest error's message, why, and when
+        self._listeners: dict[str, list[Callable[..., None]]] = defaultdict(list)
+        self.undo = contextlib.ExitStack()
+        self._step: Call | None = None
+        self._paused = False
+
+    def start(self, families: Sequence[Callable[["Recorder"], Family]]) -> None:
+        self.families = [family(self) for family in families]
+        for family, event in itertools.product(self.families, vars(Family)):
+            if event in vars(type(family)) and not event.startswith("_"):
+                self._listeners[event].append(getattr(family, event))
+        self.wrap(*_torch.RUN_BACKWARD, self._run_backward)
+        self.wrap(*_torch.APPLY_FUNCTION, self._apply_function)
+        self.wrap(*_torch.MAKE_VARIABLE, lambda make, *args, **kw: self.record("Variable", make, args, kw))
+        self.wrap(torch.overrides, "has_torch_function", self._has_torch_function)
+        self.undo.enter_context(optimizers.register_optimizer_step_pre_hook(self._before_step))
+        self.undo.enter_context(optimizers.register_optimizer_step_post_hook(self._after_step))
+        self.undo.enter_context(_torch.mode_set(self, True))
+
+    def stop(self) -> None:
+        self.undo.close()
+        self._step, self.families = None, []
+        self._listeners.clear()
+
+    # Tools for the families.
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Until recording stops, turn `owner.name(...)` into `around(original, ...)`."""
+        original, own = getattr(owner, name), vars(owner).get(name)
+        on_class = getattr(original, "__self__", None) is owner and isinstance(owner, type)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if on_class:
+                inherited = getattr(super(owner, args[0]), name)
+                return around(inherited, *args, **kwargs)
+            return around(original, *args, **kwargs)
+
+        setattr(owner, name, classmethod(wrapper) if on_class else wrapper)
+        self.undo.callback(*((delattr, owner, name) if own is None else (setattr, owner, name, own)))
+
+    def safely(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Do some bookkeeping, unseen by the recorder. A fault in it must never reach the user's run."""
+        try:
+            with _torch.unobserved():
+                return action(*args)
+        except Exception as fault:
+            self.notes[
+                f"the recorder skipped something after a fault of its own ({type(fault).__name__})."
+            ] = None
+            return None
+
+    def now(self, name: str) -> Op:
+        return Op(name, sites.here(), next(_ticks))
+
+    def record(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any, **facts: Any) -> Any:
+        """Run `func` as one call of the user's, and tell the families about it."""
+        call = self.safely(self._begin, name, args, kwargs, facts, sys._getframe(1))
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError as error:
+            self.safely(self.diagnose, error, call)
+            raise
+        if call is not None:
+            self.safely(self._end, call, result)
+        return result
+
+    def diagnose(self, error: BaseException, during: Call | Backward | None) -> Finding | None:
+        """The first family's answer. An error keeps the finding from where it was raised as it rises."""
+        began = during.run.op.tick if isinstance(during, Backward) else during.tick if during else -1
+        if self._explained and self._explained[2] > began and self._explained[0] in str(error):
+            return self._explained[1]
+        for family in self.families:
+            if finding := family.diagnose(error, during):
+                self._explained = (str(error), finding, next(_ticks))
+                return finding
+        return None
+
+    # Calls.
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "op")
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+            if name not in _TENSOR_PROPERTIES:
+                return func(*args, **kwargs)
+            name = f".{name}"
+        elif name == "__set__":
+            name = f".{getattr(func.__self__, '__name__', '')} ="
+        elif name in _PASS_THROUGH:
+            return func(*args, **kwargs)
+        return self.record(name, func, args, kwargs)
+
+    def _apply_function(self, apply: Callable[..., Any], custom: type, *args: Any, **kwargs: Any) -> Any:
+        name = "checkpoint" if custom.__name__ == "CheckpointFunction" else custom.__name__
+        return self.record(name, apply, args, kwargs, custom=custom)
+
+    def _has_torch_function(self, ask: Callable[..., bool], arguments: Any) -> bool:
+        # Attention layers ask this before taking their fused path, which gives other numbers.
+        with _torch.mode_set(self, False):
+            return ask(arguments)
+
+    def _begin(self, name: str, args: Any, kwargs: Any, facts: Any, frame: FrameType) -> Call | None:
+        if _torch.inside_transform():
+            return None
+        call = Call(name, args, kwargs, frame)
+        vars(call).update(facts)
+        for listener in self._listeners["before_call"]:
+            listener(call)
+        return call
+
+    def _end(self, call: Call, result: Any) -> None:
+        written = {id(target): target for target in call.targets}
+        for tensor, before in zip(call.inputs, call.versions, strict=True):
+            after = tensor_version(tensor)
+            # A custom Function's own writes were seen one by one, on their own lines.
+            if id(tensor) in written or (after != before and call.custom is None):
+                written[id(tensor)] = tensor
+                self._wrote(tensor, Write(call.op, before, after))
+        call.outputs = tensors_in((result, *written.values()))
+        last_node = _torch.next_sequence_number()
+        if last_node != call.first_node:
+            self._tag_nodes(call, range(call.first_node, last_node))
+        for listener in self._listeners["after_call"]:
+            listener(call)
+
+    def _wrote(self, tensor: Tensor, write: Write) -> None:
+        if (storage := storage_of(tensor)) is not None:
+            self.last_writes[storage] = write
+            for listener in self._listeners["wrote"]:
+                listener(tensor, write)
+
+    def _tag_nodes(self, call: Call, new: range) -> None:
+        """Note the call on each node that it made, and watch what those nodes saved."""
+        packed = _torch.pack_hook() is not None
+        stack = [output.grad_fn for output in call.outputs if output.requires_grad]
+        while stack:
+            node = stack.pop()
+            if node is not None and creation_order(node) in new and KEY not in node.metadata:
+                origin = node.metadata[KEY] = Origin(call.op)
+                call.nodes.append(node)
+                _watch_saved(node, origin, call, packed)
+                stack += [child for child, _ in node.next_functions]
+
+    # Optimizers.
+
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        """Record a step of one of torch's own optimizers as one write, not as its many small ops."""
+        plain = type(optimizer).step.__module__.startswith("torch.optim.")
+        if plain and not any((*args[1:], *kwargs.values())) and _torch.mode_is_on(self):
+            _torch.remove_mode(self)
+            self._paused = True
+            self._step = self.safely(self._begin_step, optimizer, sys._getframe(1))
+
+    def _begin_step(self, optimizer: Any, frame: FrameType) -> Call | None:
+        stepped = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        fused = any(group.get("fused") for group in optimizer.param_groups)
+        name = f"{'fused ' * fused}{type(optimizer).__name__}.step"
+        return self._begin(name, stepped, {}, {"targets": stepped}, frame)
+
+    def _after_step(self, *_: Any) -> None:
+        step, self._step = self._step, None
+        if step is not None:
+            self.safely(self._end, step, None)
+        if self._paused:
+            self._paused = False
+            self.__enter__()
+
+    # Backward.
+
+    def _run_backward(self, run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        backward = self.safely(self._begin_backward, outputs, args, kwargs)
+        try:
+            # torch takes the mode off on the way here; checkpoints and hooks run user code in backward.
+            with _torch.mode_set(self, True):
+                gradients = run(outputs, *args, **kwargs)
+        except RuntimeError as error:
+            if backward is not None:
+                self.safely(self._fail_backward, backward, error)
+            raise
+        if backward is not None:
+            self.safely(self._end_backward, backward, gradients)
+        return gradients
+
+    def _begin_backward(self, outputs: Any, args: Any, kwargs: Any) -> Backward | None:
+        if _torch.inside_transform():
+            return None
+        _, keep_graph, _, inputs, *_ = args
+        accumulates = kwargs["accumulate_grad"]
+        op = self.now("backward" if accumulates else "autograd.grad")
+        outer = _torch.running_node()
+        if outer is not None:
+            op = (origin_of(outer).op or op)._replace(tick=op.tick)
+        nodes = list(walk(map(_node_of, outputs)))
+        run = Pass(op, accumulates, frees=not keep_graph, nested=outer is not None)
+        backward = Backward(
+            run, tuple(outputs), tuple(inputs), _leading_to(inputs, nodes) if inputs else nodes
+        )
+        for listener in self._listeners["before_backward"]:
+            listener(backward)
+        return backward
+
+    def _end_backward(self, backward: Backward, gradients: Any) -> None:
+        backward.gradients.extend(tensors_in(gradients or ()))
+        for listener in self._listeners["after_backward"]:
+            listener(backward)
+        _mark_freed(backward.nodes, backward.run)
+
+    def _fail_backward(self, backward: Backward, error: RuntimeError) -> None:
+        self.diagnose(error, backward)
+        recorded = [node for node in backward.nodes if origin_of(node).saved]
+        _mark_freed([n for n in recorded if any(s.state == "freed" for s in saved_tensors(n))], backward.run)
+
+
+def _watch_saved(node: Any, origin: Origin, call: Call, packed: bool) -> None:
+    names = saved_names(type(node))
+    if type(node).__name__ in _OPAQUE:
+        origin.saves = True
+        origin.saved = [saved for tensor in call.inputs + call.outputs for saved in watch(tensor, None)]
+    elif packed or getattr(call.custom, "clear_saved_tensors_on_access", False):
+        origin.saves = bool(names)  # reading them would run the hooks, or use them up
+    else:
+        for name in names:
+            for tensor in read_saved(node, name):
+                origin.saves = True
+                origin.saved += watch(tensor, name)
+
+
+def _node_of(value: Any) -> Any:
+    return value.grad_fn if isinstance(value, Tensor) else value.node
+
+
+def _leading_to(inputs: Sequence[Any], nodes: list[Any]) -> list[Any]:
+    """The nodes that run when only the gradients of `inputs` are asked for."""
+    parents = defaultdict(list)
+    for node in nodes:
+        for child, _ in node.next_functions:
+            parents[child].append(node)
+    leaves = {id(tensor) for tensor in inputs}
+    running = {node for node in nodes if type(node) is _torch.Accumulator and id(node.variable) in leaves}
+    stack = [*running, *filter(None, map(_node_of, inputs))]
+    while stack:
+        fresh = [parent for parent in parents[stack.pop()] if parent not in running]
+        running.update(fresh)
+        stack += fresh
+    return [node for node in nodes if node in running]
+
+
+def _mark_freed(nodes: list[Any], run: Pass) -> None:
+    for node in nodes if run.frees else ():
+        if type(node) is not _torch.Accumulator:
+            origin = origin_of(node)
+            origin.freed_by = origin.freed_by or run
+            origin.saved = []

@@ -1,0 +1,148 @@
+"""What the recorder keeps.
+
+A record about a node lives in the node's own `metadata`, and goes when the node goes. Records point at
+storages and modules weakly. So recording keeps nothing alive, and its memory does not grow with the run.
+"""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradclinic import _torch_explain as _torch
+from gradclinic import _torch_graph
+from gradclinic.explain.sites import Site
+
+KEY = "gradclinic"
+
+
+class Op(NamedTuple):
+    """One call into torch: an operator, a custom Function, an optimizer's step, a collective."""
+
+    name: str
+    site: Site | None
+    tick: int  # later calls have higher ticks
+    layer: "weakref.ref[nn.Module] | None" = None  # the library's module that made the call
+
+    @property
+    def by(self) -> str:
+        """Who did it, as the user would say: the layer's class, or else the operator."""
+        layer = self.layer and self.layer()
+        return self.name if layer is None else type(layer).__name__
+
+
+class Write(NamedTuple):
+    """An op wrote to a tensor, and moved that tensor's version counter from `before` to `after`."""
+
+    op: Op
+    before: int
+    after: int
+
+
+class Saved(weakref.ref):
+    """A tensor that a node saved, as a weak reference to its storage.
+
+    `weakref.getweakrefs(storage)` is then the list of who still needs that memory, through any view or alias.
+    """
+
+    __slots__ = ("bump", "change", "identity", "name", "original", "version", "view")
+
+    name: str | None  # the slot, where its value matters to backward; None where that is not sure
+    view: tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]
+    identity: int
+    version: int
+    bump: Write | None  # the write that moved its version
+    change: Op | None  # the write since which its values differ from `original`
+    original: Tensor | None
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One run of the autograd engine. A reentrant checkpoint runs its own inside the user's."""
+
+    op: Op
+    accumulates: bool  # backward(), as opposed to autograd.grad()
+    frees: bool
+    nested: bool
+
+
+@dataclass(slots=True)
+class Origin:
+    """A node's history."""
+
+    op: Op | None = None  # None: made before recording began, or out of the recorder's sight
+    saves: bool = False
+    saved: list[Saved] = field(default_factory=list)
+    freed_by: Pass | None = None
+
+
+@dataclass(frozen=True)
+class Backward:
+    """A pass while it runs, with the graph that it runs over."""
+
+    run: Pass
+    outputs: tuple[Any, ...]
+    inputs: tuple[Any, ...]
+    nodes: list[Any]
+    gradients: list[Tensor] = field(default_factory=list)  # what autograd.grad returned
+
+
+def origin_of(node: Any) -> Origin:
+    return node.metadata.get(KEY) or node.metadata.setdefault(KEY, Origin())
+
+
+def site_of_node(node: Any) -> Site | None:
+    op = origin_of(node).op
+    return op and op.site
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """The memory that a tensor shares with its views and aliases; None for sparse and lazy tensors."""
+    try:
+        return tensor.untyped_storage()
+    except (RuntimeError, ValueError):
+        return None
+
+
+def read_saved(node: Any, name: str) -> list[Tensor]:
+    """The tensors in one of a node's slots; none if they are freed or stale. No hook may guard the slot."""
+    try:
+        value = _torch.saved_value(node, name)
+    except RuntimeError:
+        return []
+    return [tensor for tensor in (value if isinstance(value, tuple) else [value]) if tensor is not None]
+
+
+def watch(tensor: Tensor, name: str | None) -> list[Saved]:
+    """A record that this tensor is needed as it is now, in a list; empty if its memory is out of reach."""
+    storage = storage_of(tensor)
+    if storage is None or tensor.is_nested:
+        return []
+    saved = Saved(storage)
+    saved.name = name
+    saved.view = (tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+    saved.identity = _torch.tensor_identity(tensor)
+    saved.version = _torch_graph.tensor_version(tensor)
+    saved.bump = saved.change = saved.original = None
+    return [saved]
+
+
+def watchers(storage: torch.UntypedStorage | None) -> list[Saved]:
+    return [ref for ref in weakref.getweakrefs(storage) if type(ref) is Saved]
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    """The tensors among some arguments or results, and inside their lists and tuples."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple) and value and isinstance(value[0], _MAY_HOLD_TENSORS):
+            found += tensors_in(value)
+    return found
+
+
+# Judging a list by its first item spares a walk through data such as `torch.tensor(a_million_numbers)`.
+_MAY_HOLD_TENSORS = (Tensor, list, tuple, slice, type(None), type(...))

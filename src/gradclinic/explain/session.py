@@ -1,0 +1,93 @@
+"""`explain()`: start the recorder, and turn what it saw into a report."""
+
+import sys
+from collections.abc import Iterator
+from types import TracebackType
+
+from gradclinic.explain import sites
+from gradclinic.explain.cuts import Cuts
+from gradclinic.explain.freed import Freed
+from gradclinic.explain.overwrites import Overwrites
+from gradclinic.explain.recorder import Recorder
+from gradclinic.explain.report import Error, Finding, Report, unknown
+from gradclinic.explain.silent import Silent
+from gradclinic.explain.wrappers import Wrappers
+
+_FAMILIES = (Freed, Overwrites, Silent, Cuts, Wrappers)
+
+
+class Session:
+    """One `with explain()` block. Blocks that overlap share a recorder, which the last one stops."""
+
+    _recorder: Recorder | None = None
+    _open = 0
+
+    def __init__(self) -> None:
+        self.report = Report()
+        self.add_note = True
+
+    def __enter__(self) -> Report:
+        self.report.cell = sites.cell_of(sys._getframe(1))
+        sites.claim(sys._getframe(1).f_code.co_filename)
+        if Session._recorder is None:
+            Session._recorder = Recorder()
+            Session._recorder.start(_FAMILIES)
+        Session._open += 1
+        self.recorder = Session._recorder
+        self._known = self._silent_findings()
+        return self.report
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        try:
+            if error is not None and not (isinstance(error, SystemExit) and error.code in (0, None)):
+                self.recorder.safely(self._explain, error)
+            self.report.findings += [found for found in self._silent_findings() if found not in self._known]
+            self.report.notes = list(self.recorder.notes)
+        finally:
+            Session._open -= 1
+            if not Session._open:
+                Session._recorder = None
+                self.recorder.stop()
+        if error is not None and self.report.findings and self.add_note:
+            note = f"\n{self.report}"
+            if note not in getattr(error, "__notes__", ()):
+                error.add_note(note)
+
+    def _silent_findings(self) -> list[Finding]:
+        return [
+            found
+            for family in self.recorder.families
+            for found in self.recorder.safely(family.conclude) or ()
+        ]
+
+    def _explain(self, error: BaseException) -> None:
+        self.report.error = Error(type(error).__name__, str(error))
+        if not isinstance(error, Exception):
+            return  # an exit or an interrupt needs no diagnosis
+        findings = (self.recorder.safely(self.recorder.diagnose, link, None) for link in _chain(error))
+        failure = sites.raised_at(error.__traceback__)
+        self.report.findings.append(
+            next(filter(None, findings), None) or unknown(f"this {type(error).__name__}", failure)
+        )
+        error.__traceback__ = sites.without_own_frames(error.__traceback__)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """An error, and those that it was raised from."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__
+
+
+def explain() -> Session:
+    """Record a block of PyTorch code, and name the lines behind its failure.
+
+        with gradclinic.explain() as report:
+            train()
+
+    An exception leaves the block unchanged but for a note that holds the report. Faults that raise
+    nothing are in `report.findings` once the block has ended.
+    """
+    return Session()

@@ -1,0 +1,166 @@
+"""silent_overwrite: a saved tensor's values changed, and no version check objected.
+
+A write that the version counter may miss is compared by value, before and after. So a write that changes
+nothing, touches another part of the storage or is undone before backward raises no alarm.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradclinic import _torch_explain as _torch
+from gradclinic._torch_graph import saved_names
+from gradclinic.explain.names import Names
+from gradclinic.explain.overwrites import fix_for_write
+from gradclinic.explain.recorder import Call, Family, Recorder
+from gradclinic.explain.records import Backward, Op, Saved, origin_of, read_saved, storage_of, watch, watchers
+from gradclinic.explain.report import Finding, cause_spans, span
+
+# Checkpoints switch the version check off, and read their weights again during backward.
+_REREAD, _RECOMPUTED = "read again by a checkpoint", "recomputed by a checkpoint"
+_MAX_VIEWS = 64  # of one storage, compared at one write: keeps a long loop over one buffer linear
+_MAX_SHARED = 65_536  # elements: a larger tensor in NumPy's memory is not copied on suspicion alone
+
+
+class Silent(Family):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._found: dict[Any, Finding] = {}
+        self._checkpointed: dict[int, list[Saved]] | None = None  # weights read inside a reentrant checkpoint
+
+    def conclude(self) -> list[Finding]:
+        return list(self._found.values())
+
+    def before_call(self, call: Call) -> None:
+        if call.name == "checkpoint":
+            self._checkpointed = {}
+        elif call.name in (".data =", "numpy", "__array__"):
+            self._before_handover(call)
+        for storage, view, group in _exposed(call) if call.targets else ():
+            original = _view(storage, view).clone()
+            for saved in group:
+                saved.original = original if saved.original is None else saved.original
+
+    def after_call(self, call: Call) -> None:
+        for storage, view, group in _exposed(call) if call.targets else ():
+            for saved in group:
+                if saved.original is None or _same(saved.original, _view(storage, view)):
+                    saved.change = saved.original = None
+                    continue
+                saved.change = saved.change or call.op
+                if saved.name == _RECOMPUTED:
+                    self._report(saved, None, None)
+        if self._checkpointed is not None:
+            self._checkpointed |= {
+                id(t): watch(t, _REREAD) for t in call.inputs if isinstance(t, nn.Parameter)
+            }
+        if call.nodes:
+            self._watch_more(call)
+        if call.name == "checkpoint":
+            self._checkpointed = None
+
+    def _before_handover(self, call: Call) -> None:
+        """The tensor is about to get other memory, or NumPy is about to get its memory."""
+        tensor = call.args[0]
+        for saved in watchers(storage_of(tensor)):
+            if saved.name and saved.change is None and call.name != ".data =":
+                saved.original, saved.change = _view(saved(), saved.view).clone(), call.op
+            elif saved.name and saved.change is None and saved.identity == _torch.tensor_identity(tensor):
+                saved.original, saved.change = tensor.detach().clone(), call.op
+
+    def _watch_more(self, call: Call) -> None:
+        last = origin_of(call.nodes[0])
+        phase = _torch.checkpoint_phase()
+        if call.name == "checkpoint":
+            last.saved += [saved for group in (self._checkpointed or {}).values() for saved in group]
+        elif phase == "forward":
+            last.saved += [s for t in call.inputs if isinstance(t, nn.Parameter) for s in watch(t, _REREAD)]
+        elif phase == "recompute" and "result" in saved_names(type(call.nodes[0])):
+            last.saved += watch(call.outputs[0], _RECOMPUTED)
+        for tensor in call.inputs:
+            storage = None if tensor.requires_grad or tensor.numel() > _MAX_SHARED else storage_of(tensor)
+            # Memory that torch may not resize belongs to someone else, whose writes are out of sight.
+            if storage is not None and not storage.resizable() and not isinstance(tensor, nn.Parameter):
+                for saved in (s for node in call.nodes for s in origin_of(node).saved if s() is storage):
+                    saved.original = _view(storage, saved.view).clone()
+
+    def before_backward(self, backward: Backward) -> None:
+        for node in backward.nodes:
+            origin = origin_of(node)
+            for saved in origin.saved:
+                if saved.original is None or not saved.name or not _matters(node, saved.name):
+                    continue
+                if saved.name in (_REREAD, _RECOMPUTED):
+                    values = [] if saved() is None else [_view(saved(), saved.view)]
+                else:
+                    values = read_saved(node, saved.name)  # none if stale: torch will say so itself
+                if values and not any(_same(saved.original, value) for value in values):
+                    self._report(
+                        saved, origin.op, backward, storage_of(values[0]) if len(values) == 1 else None
+                    )
+
+    def _report(self, saved: Saved, saver: Op | None, backward: Backward | None, storage: Any = None) -> None:
+        write = saved.change
+        key = (write and write.site) or (saver and saver.site)
+        if key in self._found:
+            return
+        name, parameters = Names().memory(saved() if storage is None else storage)
+        subject = f"`{name}`" if name else f"a saved tensor of shape {list(saved.view[2])}"
+        spans = span("origin", saver and saver.site, f"saved here by {saver and saver.by}")
+        if write is None or write.name in ("numpy", "__array__"):
+            why = "Writes from outside torch, as through NumPy, move no version"
+            spans += span("cause", write and write.site, "NumPy got its memory here")
+            fix = "Give one side a copy: `torch.tensor(array)`, or `tensor.numpy().copy()`."
+        else:
+            unchecked = saved.name in (_REREAD, _RECOMPUTED)
+            why = "A checkpoint checks no versions" if unchecked else "This write moves no version"
+            how = "assigning to `.data`" if write.name == ".data =" else write.by
+            spans += cause_spans(write.site, f"overwritten here by {how}", saver and saver.site)
+            fix = fix_for_write(write, saver, backward, name if parameters else None)
+        spans += span("failure", backward and backward.run.op.site, "used here, with the new values")
+        message = (
+            f"{subject} changed before backward used it. {why}, so nothing raised; the gradients are wrong"
+        )
+        self._found[key] = Finding("silent_overwrite", message, fix, spans, parameters)
+
+
+def _exposed(call: Call) -> list[tuple[Any, Any, list[Saved]]]:
+    """The saved views that this call may change unnoticed, each with the records that share it."""
+    found = []
+    for target in call.targets:
+        # `.data`, like every alias with a version counter of its own, requires no grad.
+        unversioned = not target.requires_grad or call.name.startswith("fused")
+        storage, groups = storage_of(target), defaultdict(list)
+        for saved in watchers(storage):
+            if saved.name in (_REREAD, _RECOMPUTED) or (unversioned and saved.name):
+                groups[saved.view].append(saved)
+        found += [(storage, view, group) for view, group in list(groups.items())[:_MAX_VIEWS]]
+    return found
+
+
+def _matters(node: Any, name: str) -> bool:
+    """Convolutions and norms save every argument, whether or not a gradient depends on it."""
+    if not type(node).__name__.endswith(("ConvolutionBackward0", "NormBackward0")):
+        return True
+    if name.startswith("running_"):
+        return not _torch.saved_value(node, "training")
+    return name != "bias" and (name != "weight" or node.next_functions[0][0] is not None)
+
+
+def _view(storage: Any, view: Any) -> Tensor:
+    dtype, offset, shape, stride = view
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
+
+
+def _same(original: Tensor, now: Tensor) -> bool:
+    """Equal but for the rounding that adding a step and taking it away again leaves."""
+    if (original.shape, original.dtype, original.device) != (now.shape, now.dtype, now.device):
+        return True  # moved or cast: torch has errors of its own for that
+    if original.is_meta or torch.equal(original, now):
+        return True
+    if not original.is_floating_point():
+        return False
+    rounding = 2 * torch.finfo(original.dtype).eps * original.nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(original, now.detach(), rtol=0, atol=rounding, equal_nan=True)

@@ -1,0 +1,114 @@
+"""Tell the user's lines from those of torch and other libraries."""
+
+import functools
+import os
+import re
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import FrameType, TracebackType
+from typing import NamedTuple
+
+import torch
+
+OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (
+    OWN_FOLDER,
+    *(
+        os.path.join(folder, "")
+        for folder in (os.path.dirname(torch.__file__), sysconfig.get_path("stdlib"), *site.getsitepackages())
+    ),
+    os.path.join(sysconfig.get_path("scripts"), "gradclinic"),
+    "<frozen ",
+    "<eval_with_key>",
+)
+_LIBRARY_FOLDERS = ("site-packages", "dist-packages", "torchinductor_")
+_CELL = re.compile(r"<ipython-input-.*>|<.*cell.*>|.*[/\\]ipykernel_\d+[/\\]\d+\.py")
+_claimed: set[str] = set()
+
+
+class Site(NamedTuple):
+    """A line of the user's, with the user's line that called its function."""
+
+    file: str
+    line: int
+    function: str
+    caller: "Site | None" = None
+
+    @property
+    def place(self) -> tuple[str, int]:
+        return self.file, self.line
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(file: str) -> bool:
+    library = file.startswith(_LIBRARIES) or any(folder in file for folder in _LIBRARY_FOLDERS)
+    return file in _claimed or not library
+
+
+def claim(file: str) -> None:
+    """Count a file as the user's wherever it is installed: it is the one they asked about."""
+    if not file.startswith(OWN_FOLDER):
+        _claimed.add(file)
+        is_users.cache_clear()
+
+
+def user_frames(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """The user's frames from this one outwards."""
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        if is_users(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
+
+
+def here(frame: FrameType | None = None) -> Site | None:
+    """The innermost line of the user's that is running now."""
+    frames = user_frames(frame or sys._getframe(1))
+    inner = next(frames, None)
+    if inner is None:
+        return None
+    outer = next(frames, None)
+    # What runs a module or a cell is a launcher or an import, and no part of the story.
+    called = outer is not None and inner.f_code.co_name != "<module>"
+    return site_of(inner, caller=site_of(outer) if outer and called else None)
+
+
+def site_of(frame: FrameType, line: int | None = None, caller: Site | None = None) -> Site:
+    code = frame.f_code
+    function = code.co_qualname.rpartition("<locals>.")[2]
+    return Site(code.co_filename, line or frame.f_lineno or code.co_firstlineno, function, caller)
+
+
+def raised_at(traceback: TracebackType | None) -> Site | None:
+    """The last line of the user's in a traceback."""
+    found = None
+    while traceback is not None:
+        if is_users(traceback.tb_frame.f_code.co_filename):
+            found = site_of(traceback.tb_frame, traceback.tb_lineno)
+        traceback = traceback.tb_next
+    return found
+
+
+def without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
+    """The traceback as it would be without the recorder, whose wrappers would only be noise in it."""
+    kept = []
+    while traceback is not None:
+        if not traceback.tb_frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep):
+            kept.append(traceback)
+        traceback = traceback.tb_next
+    for entry, following in zip(kept, [*kept[1:], None], strict=False):
+        entry.tb_next = following
+    return kept[0] if kept else None
+
+
+def is_cell(file: str) -> bool:
+    """Whether IPython made this file name up. Such names differ from run to run, so they are never shown."""
+    return _CELL.fullmatch(file) is not None
+
+
+def cell_of(frame: FrameType) -> str | None:
+    """The notebook cell that is running, if one is."""
+    files = [f.f_code.co_filename for f in user_frames(frame) if f.f_code.co_name == "<module>"]
+    return files[0] if files and is_cell(files[0]) else None
