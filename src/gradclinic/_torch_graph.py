@@ -1,4 +1,4 @@
-"""The private torch names that reading a graph relies on."""
+"""The private torch names that the pictures and widgets rely on."""
 
 import functools
 import sys
@@ -6,9 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # torch 2.8 does not show what a saved-tensor slot holds, or whether hooks guard it.
 SLOTS_ARE_OPEN = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+
+DDP_PRE_FORWARD = "_pre_forward"
+DDP_SYNC_BUFFERS = "_sync_buffers"
+REPLICA_ATTRIBUTES = ("_is_replica", "_former_parameters")
 
 
 class PackedError(Exception):
@@ -85,3 +90,27 @@ def output_shapes(node: Any) -> tuple[tuple[int, ...] | None, ...]:
 def creation_order(node: Any) -> int:
     """A number that grows with each node that a thread creates."""
     return node._sequence_nr()
+
+
+def ddp_will_sync(ddp: Any) -> bool:
+    """False under `no_sync`."""
+    return ddp.require_backward_grad_sync
+
+
+def ddp_buckets(ddp: Any) -> list[list[torch.Tensor]]:
+    """The parameters in each of the reducer's buckets, in the order in which the buckets are reduced."""
+    return [bucket.parameters() for bucket in ddp.reducer._get_zeros_like_grad_buckets()]
+
+
+def watch_collectives(notify: Callable[[str, list[torch.Tensor]], None]) -> TorchDispatchMode:
+    """A context that calls `notify(op, tensors)` as each collective starts, those of DDP's C++ included."""
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            op = func.overloadpacket.__name__.strip("_")
+            if func.namespace == "c10d" and not op.startswith(("send", "recv")):
+                tensors = [each for each in torch.utils._pytree.tree_leaves(args[0]) if torch.is_tensor(each)]
+                notify(op.replace("all", "all-", 1), tensors)
+            return func(*args, **(kwargs or {}))
+
+    return Watch()

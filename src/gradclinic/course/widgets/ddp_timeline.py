@@ -1,0 +1,157 @@
+"""A timeline of each rank under DDP, lined up at the collectives that the ranks share."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gradclinic.course.widgets.player import (
+    Film,
+    Panel,
+    check_functions,
+    headline,
+    line,
+    player,
+    reveal,
+    table,
+)
+from gradclinic.course.widgets.rank_recorder import Event, record_rank
+from gradclinic.ranks import Launch, launch
+
+MAX_EVENTS = 400
+
+
+@dataclass(frozen=True)
+class _Cell:
+    text: str = ""
+    look: str = "plain"
+    aside: str = ""
+
+
+_Row = list[_Cell]  # a cell for each rank, or one for all of them
+
+
+def timeline(variants: Mapping[str, Callable[[int], Any]], ranks: int = 2, timeout: float = 10) -> Panel:
+    """Run each `fn(rank)` on real CPU ranks, and show what DDP did on each, up to any error or hang."""
+    check_functions(variants)
+    films = {}
+    for label, function in variants.items():
+        # Run as a script, a finished rank exits, so a rank that waits for it is found without the timeout.
+        job = functools.partial(record_rank, function)
+        run = launch(job, ranks, timeout, backend="gloo", join_group=False, on_output=lambda _: None)
+        if max(map(len, run.posts)) > MAX_EVENTS:
+            raise ValueError(
+                f"{label!r} has over {MAX_EVENTS} events on a rank; use fewer steps or parameters"
+            )
+        films[label] = _film(list(_rows(run)), ranks)
+    return player(films, "event")
+
+
+def _rows(run: Launch) -> Iterator[_Row]:
+    """Order events by the collectives between them and never by the clock, so that every run agrees."""
+    queues = [_cells(run, rank) for rank in range(len(run.posts))]
+    previous: _Row = []
+    stuck = False
+    while any(queues):
+        stretches = [
+            list(itertools.takewhile(lambda item: isinstance(item, _Cell), queue)) for queue in queues
+        ]
+        for row in itertools.zip_longest(*stretches, fillvalue=_Cell()):
+            yield (previous := list(row))
+        queues = [queue[len(stretch) :] for queue, stretch in zip(queues, stretches, strict=True)]
+        entered = [queue.pop(0) if queue else None for queue in queues]
+        events = [event for event in entered if event]
+        if not events:
+            break
+        if run.failure and any(event.match != events[0].match for event in events):
+            yield [_Cell(f"▲ enters {event.text}", "fault") if event else _Cell() for event in entered]
+            # Whether gloo then hangs or aborts, and on which rank, is a race.
+            yield [
+                _Cell("These collectives differ in kind or size, and the run never gets past them.", "error")
+            ]
+            return
+        if len(events) < len(entered):
+            absent = _Cell() if stuck else _Cell("▲ never enters it", "fault")
+            yield [_Cell(f"⇢ enters {event.text}", "link") if event else absent for event in entered]
+            stuck = True
+            continue
+        texts = dict.fromkeys(event.text for event in events)
+        row = tuple(_Cell(f"⇄ {event.text}", "link") for event in (events[:1] if len(texts) == 1 else events))
+        if list(row) != previous:  # one step of DDP's can take several collectives
+            yield (previous := list(row))
+    yield from _ending(run, stuck)
+
+
+def _cells(run: Launch, rank: int) -> list[Any]:
+    """A rank's own events as cells, with its collectives left as events."""
+    events: list[Event] = [event for event in run.posts[rank] if event.kind != "weights"]
+    failure = run.failures[rank]
+    # Only torch's error tells a second mark from a gradient that static_graph was counting.
+    refused = failure is not None and "mark a variable ready only once" in failure.message
+    again = [index for index, event in enumerate(events) if event.kind == "again"]
+    second = again[-1] if refused and again else None
+    cells: list[Any] = []
+    for index, event in enumerate(events):
+        if second is not None and index == second:
+            cells.append(_Cell(f"▲ {event.text} ready a second time", "fault"))
+            first = max(i for i in range(index) if (events[i].kind, events[i].text) == ("ready", event.text))
+            cells[first] = _Cell(f"● {event.text} ready: first mark", "error", events[first].aside)
+            continue
+        text, look = {
+            "call": (event.text, "call"),
+            "ready": (f"● {event.text} ready", "good"),
+            "again": (f"● {event.text}: another gradient", "good"),
+            "local": (f"○ {event.text}: not averaged", "warn"),
+            "waiting": (f"□ {event.text}", "warn"),
+        }.get(event.kind, ("", ""))
+        cells.append(_Cell(text, look, event.aside) if look else event)
+    if failure is not None and failure.how != "timeout" and not failure.lost_peer:
+        cells.append(_Cell(headline(failure.type, failure.message), "error"))
+    elif run.finished[rank] and run.failure:
+        cells.append(_Cell("finished", "call"))
+    return cells
+
+
+def _ending(run: Launch, stuck: bool) -> Iterator[_Row]:
+    if run.failure is None:
+        weights = [posts[-1].match for posts in run.posts]
+        apart = [name for name in weights[0] if any(other.get(name) != weights[0][name] for other in weights)]
+        if apart:
+            yield [_Cell(f"▲ No error, yet the ranks now differ in {', '.join(apart)}", "fault")]
+        else:
+            yield [
+                _Cell("✓ No error" + (", and every rank has the same weights" if weights[0] else ""), "good")
+            ]
+        return
+    ended = [
+        finished or (failure is not None and failure.how != "timeout" and not failure.lost_peer)
+        for finished, failure in zip(run.finished, run.failures, strict=True)
+    ]
+    if not all(ended):
+        text = "waits, and no peer will come" if stuck or any(ended) else "still running at the timeout"
+        yield [_Cell() if done else _Cell(text, "error") for done in ended]
+
+
+def _film(rows: list[_Row], ranks: int) -> Film:
+    def html(cell: _Cell, alone: bool) -> str:
+        if not cell.text:
+            return ""
+        aside = line(cell.aside, style="float:right;font-weight:normal") if cell.aside else ""
+        text = line(cell.text, cell.look, "text-align:center" if alone else "overflow:hidden")
+        return text.replace("</div>", f"{aside}</div>")
+
+    head = [line(f"rank {rank}", "head") for rank in range(ranks)]
+    body = [[html(cell, len(row) == 1) for cell in row] for row in rows]
+    key = "Time runs down.  ● marked ready   ○ gradient kept on this rank   ■□ ready and missing in its bucket   ⇄ collective"
+    legend = line(key, "muted", "white-space:pre-wrap;font-size:12px;margin-top:4px")
+
+    def frame(number: int) -> str:
+        return table([head, *reveal(body, number + 1)], [100 // ranks] * ranks) + legend
+
+    words = [
+        [f"{cell.text} ({cell.aside})" if cell.aside else cell.text or "-" for cell in row] for row in rows
+    ]
+    return Film(
+        len(rows), frame, "\n".join(row[0] if len(set(row)) == 1 else " | ".join(row) for row in words)
+    )

@@ -1,0 +1,142 @@
+"""Run a function, and read the graph of its local tensors after each of its lines."""
+
+import ast
+import inspect
+import itertools
+import sys
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradclinic.graph.names import name_model, name_outputs
+from gradclinic.graph.nodes import walk
+from gradclinic.graph.read import Graph, key_of, read_graph
+
+MAX_STEPS = 200
+
+
+@dataclass(frozen=True)
+class Step:
+    """A statement's lines, counted from 0, and the graph after it; for one that raised, the graph before."""
+
+    lines: range
+    graph: Graph
+    error: tuple[str, str] | None = None
+
+
+class _TooLong(BaseException):
+    """Passes through the traced function's own `except Exception`."""
+
+
+class _Detaches(TorchFunctionMode):
+    """Follows detached values until they enter a graph again, which the graph itself does not record."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.origins = WeakIdKeyDictionary()  # tensor -> for each detach behind it, the nodes it was cut from
+        self.cuts: list[tuple[tuple[int, ...], int]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        inputs = [named.tensor for named in name_outputs([args, kwargs])]
+        origins = [origin for tensor in inputs for origin in self.origins.get(tensor, ())]
+        if func in (torch.Tensor.detach, torch.detach, torch.Tensor.data.__get__) and inputs[0].requires_grad:  # type: ignore[attr-defined]
+            upstream = itertools.islice(walk([inputs[0].grad_fn]), 100)
+            origins = [(key_of(inputs[0]), *map(key_of, upstream))]
+        for named in name_outputs(result) if origins else ():
+            if named.tensor.requires_grad:
+                self.cuts += [(origin, key_of(named.tensor)) for origin in origins]
+                self.origins.pop(named.tensor, None)
+            else:
+                self.origins[named.tensor] = list(dict.fromkeys(origins))
+        return result
+
+    def read(self, model: Any, variables: Mapping[str, Any]) -> Graph:
+        """The graph of these variables. Those that nothing has used yet are its outputs."""
+        local = list(name_outputs(variables))
+        nodes = list(walk(named.tensor.grad_fn for named in local))
+        used = {child for node in nodes for child, _ in node.next_functions} | {None}
+        entered = {origin for origin, _ in self.cuts}
+        adrift = [
+            (o, named) for named in local for o in self.origins.get(named.tensor, ()) if o not in entered
+        ]
+        outputs = [named for named in local if named.tensor.grad_fn not in used]
+        inner = [named for named in local if named.tensor.grad_fn in used]
+        present = set(map(key_of, nodes))
+        # The very node that was detached may be gone; the cut then starts at the nearest one behind it.
+        cuts = [
+            (next((key for key in origin if key in present), origin[0]), target)
+            for origin, target in [*self.cuts, *((origin, key_of(named.tensor)) for origin, named in adrift)]
+        ]
+        outputs += {named.name: named for _, named in adrift}.values()
+        return read_graph(outputs, [*name_model(model), *inner], cuts)
+
+
+def source_of(function: Callable[..., Any]) -> str:
+    """The function's source, unindented."""
+    if not inspect.isfunction(function) or function.__name__ == "<lambda>":
+        raise TypeError(f"a step must be a function written with def, not {function!r}")
+    try:
+        return textwrap.dedent(inspect.getsource(function.__code__))
+    except OSError:
+        raise ValueError(
+            f"the source of {function.__name__} is not available; define it in a cell or a file"
+        ) from None
+
+
+def record_lines(function: Callable[[Any, Any], Any], model: Any, batch: Any) -> list[Step]:
+    """Call `function(model, batch)`, and return a step for its `def` and for each statement that ran."""
+    statements = _statements(source_of(function))
+    arguments = list(inspect.signature(function).bind(model, batch).arguments)
+    detaches, code = _Detaches(), function.__code__
+    steps: list[Step] = []
+    running = range(1)
+    raised: dict[BaseException, list[Step]] = {}
+
+    def on_event(frame: FrameType, event: str, detail: Any) -> Any:
+        nonlocal running
+        statement = statements.get(frame.f_lineno - code.co_firstlineno, running)
+        if event == "exception":
+            error = (type(detail[1]).__name__, str(detail[1]))
+            raised.setdefault(detail[1], [*steps, Step(running, steps[-1].graph, error)])
+        elif event == "return" or statement != running:
+            if len(steps) == MAX_STEPS:
+                raise _TooLong
+            # The arguments come last, so that `x` is called `x` and not `batch[0]`.
+            variables = dict(sorted(frame.f_locals.items(), key=lambda item: item[0] in arguments))
+            steps.append(Step(running, sys.call_tracing(detaches.read, (model, variables))))
+            running = statement
+        return on_event
+
+    previous = sys.gettrace()
+    try:
+        with detaches:
+            sys.settrace(lambda frame, *_: on_event if frame.f_code is code and not steps else None)
+            function(model, batch)
+    except _TooLong:
+        raise ValueError(f"{function.__name__} runs more than {MAX_STEPS} lines; shorten its loops") from None
+    except Exception as error:
+        if error not in raised:
+            raise
+        return raised[error]
+    finally:
+        sys.settrace(previous)
+        raised.clear()
+    return steps
+
+
+def _statements(source: str) -> dict[int, range]:
+    """For each line, the lines of the statement that it is part of; for a block, of its header."""
+    spans = {}
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.stmt):
+            end = node.body[0].lineno - 1 if hasattr(node, "body") else node.end_lineno or 0
+            lines = range(node.lineno - 1, max(end, node.lineno))
+            spans |= dict.fromkeys(lines, lines)
+    return spans

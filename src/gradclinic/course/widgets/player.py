@@ -1,0 +1,134 @@
+"""What the widgets share: the controls, the static picture, and HTML that an untrusted notebook keeps."""
+
+import functools
+import html
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ipywidgets
+
+LOOKS = {
+    "plain": "",
+    "muted": "color:#57606a",
+    "head": "font-weight:bold;border-bottom:1px solid #57606a",
+    "call": "background-color:#eceef1;font-weight:bold",
+    "good": "background-color:#d3f0d9;color:#14532d",
+    "link": "background-color:#dcebfb;color:#0a3f78;font-weight:bold",
+    "new": "background-color:#fff09e;font-weight:bold",
+    "warn": "background-color:#fff6dd;color:#6b4600;border:1px dashed #8a5a00",
+    "gone": "color:#57606a;border:1px dashed #57606a",
+    "fault": "background-color:#b3261e;color:white;font-weight:bold",
+    "error": "color:#b3261e;border:2px solid #b3261e",
+}
+
+
+@dataclass(frozen=True)
+class Film:
+    """One recorded run: how many frames it has, the HTML of each, and the whole of it as plain text."""
+
+    frames: int
+    frame: Callable[[int], str]
+    text: str
+
+
+class Panel(ipywidgets.VBox):
+    """Live controls whose output also holds a static picture, for readers with no kernel."""
+
+    def __init__(self, children: list[Any], still: str, text: str) -> None:
+        super().__init__(children)
+        self.still, self.text = still, text
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        return {**super()._repr_mimebundle_(**options), "text/plain": self.text, "text/html": self.still}
+
+
+def player(films: Mapping[str, Film], unit: str) -> Panel:
+    """A toggle between films and a slider through the chosen one, which starts at its last frame."""
+    label, first = next(iter(films.items()))
+    toggle = ipywidgets.ToggleButtons(options=list(films), style={"button_width": "auto"})
+    slider = ipywidgets.IntSlider(first.frames, 1, first.frames, description=unit)
+    slider.style.description_width = "initial"
+    screen = ipywidgets.HTML()
+
+    @functools.cache
+    def frame(label: str, number: int) -> str:
+        return card(films[label].frame(number - 1))
+
+    def show(_: Any = None) -> None:
+        screen.value = frame(toggle.value, min(slider.value, films[toggle.value].frames))
+
+    def switch(_: Any) -> None:
+        with slider.hold_trait_notifications():
+            slider.value = slider.max = films[toggle.value].frames
+        show()
+
+    def button(text: str, move: Callable[[int], int]) -> Any:
+        made = ipywidgets.Button(description=text, layout={"width": "auto"})
+        made.on_click(lambda _: setattr(slider, "value", move(slider.value)))
+        return made
+
+    toggle.observe(switch, "value")
+    slider.observe(show, "value")
+    show()
+    buttons = [button("Start", lambda _: 1), button("Back", lambda n: n - 1), button("Next", lambda n: n + 1)]
+    controls = [toggle] * (len(films) > 1) + [ipywidgets.HBox([*buttons, slider])]
+    others = ", ".join(f"“{other}”" for other in list(films)[1:])
+    hint = "Run the cell to step through it" + (f", and to switch to {others}." if others else ".")
+    still = card(line(label, "head") + first.frame(first.frames - 1) + line(hint, "muted"))
+    return Panel([*controls, screen], still, "\n\n".join(f"[{k}]\n{film.text}" for k, film in films.items()))
+
+
+def check_functions(variants: Any) -> None:
+    """Raise unless `variants` is a dict from labels to functions."""
+    if not isinstance(variants, Mapping) or not variants:
+        raise TypeError("variants must be a dict from label to function, with at least one entry")
+    for label, function in variants.items():
+        if not callable(function):
+            raise TypeError(f"variants[{label!r}] must be a function, not {type(function).__name__}")
+
+
+def headline(kind: str, message: str) -> str:
+    """An error's name and first sentence."""
+    sentence = re.split(r"(?<=\.)\s|\n", message.strip(), maxsplit=1)[0]
+    return f"{kind}: {sentence}".strip(": ")
+
+
+def line(text: str, look: str = "plain", style: str = "") -> str:
+    """One line of literal text in one of the `LOOKS`."""
+    style = ";".join(filter(None, ["padding:1px 6px", LOOKS[look], style]))
+    return f'<div style="{style}">{html.escape(str(text))}</div>'
+
+
+def table(rows: Iterable[Sequence[str]], widths: Sequence[int]) -> str:
+    """A table of HTML cells with widths in percent. A row's last cell spans the columns that are left."""
+    body = ""
+    for row in rows:
+        body += '<tr style="background-color:white">'
+        for column, cell in enumerate(row):
+            span = len(widths) - column if column == len(row) - 1 else 1
+            width = sum(widths[column : column + span])
+            style = f"width:{width}%;padding:1px 3px;text-align:left;vertical-align:top;line-height:1.45"
+            body += f'<td colspan="{span}" style="{style}">{cell}</td>'
+        body += "</tr>"
+    return f'<table style="width:100%;margin:0;color:#1f2328;font-size:13px;border-collapse:collapse">{body}</table>'
+
+
+def reveal(rows: Sequence[Sequence[str]], shown: int) -> list[Sequence[str]]:
+    """The first `shown` rows, and the rest as empty space so that the page does not jump."""
+    return [
+        *rows[:shown],
+        *([f'<div style="visibility:hidden">{c}</div>' for c in row] for row in rows[shown:]),
+    ]
+
+
+def card(content: str) -> str:
+    """A white card, which reads the same on a light or a dark page."""
+    style = (
+        "background-color:white;color:#1f2328;font-size:13px;line-height:1.45;padding:8px;max-width:1100px"
+    )
+    return f'<div style="{style};border:1px solid #d0d7de;border-radius:6px">{content}</div>'

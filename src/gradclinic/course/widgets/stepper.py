@@ -1,0 +1,82 @@
+"""Step through a training step, with the graph beside each line."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gradclinic.course.widgets.line_recorder import Step, record_lines, source_of
+from gradclinic.course.widgets.player import Film, Panel, check_functions, headline, line, player, table
+from gradclinic.graph.fold import fold
+from gradclinic.graph.picture import picture_of
+from gradclinic.graph.words import count, transcript
+
+_CODE = "font-family:monospace;font-size:12px;white-space:pre-wrap;padding-left:34px;text-indent:-30px"
+
+
+def step_through(
+    variants: Mapping[str, Callable[[Any, Any], Any]], setup: Callable[[], tuple[Any, Any]]
+) -> Panel:
+    """Run each `step(model, batch)` on a fresh `setup()`, and show its graph line by line, up to any error."""
+    check_functions(variants)
+    films = {}
+    for label, function in variants.items():
+        fresh = setup()
+        if not (isinstance(fresh, tuple | list) and len(fresh) == 2):
+            raise TypeError(f"setup() must return (model, batch), not {type(fresh).__name__}")
+        films[label] = _film(source_of(function).splitlines(), record_lines(function, *fresh))
+    return player(films, "step")
+
+
+def _film(source: list[str], steps: list[Step]) -> Film:
+    changes = [(set(), "Nothing has run yet."), *itertools.starmap(_change, itertools.pairwise(steps))]
+
+    def frame(number: int) -> str:
+        step, (changed, caption) = steps[number], changes[number]
+        mark, look = ("▲", "fault") if step.error else ("►", "new")
+        ran = {index for earlier in steps[: number + 1] for index in earlier.lines}
+        listing = "".join(
+            line(f"{mark if index == step.lines[0] else ' '} {text}", look, _CODE)
+            if index in step.lines
+            else line(f"  {text}", "plain" if index in ran else "muted", _CODE)
+            for index, text in enumerate(source)
+        )
+        listing += line(caption, "error" if step.error else "call", "margin-top:8px;padding:4px 6px")
+        if step.error:
+            listing += line("The graph is drawn as this line found it.", "muted")
+        elif number == len(steps) - 1:
+            listing += line("✓ The step ran to its end.", "good", "margin-top:4px;padding:4px 6px")
+        if not step.graph.nodes:
+            return table([[listing, line("No graph yet.", "muted")]], [44, 56])
+        return table([[listing, picture_of(fold(step.graph, compact=True), changed)._repr_html_()]], [44, 56])
+
+    story = [
+        f"{source[step.lines[0]].strip()}  # {text}" for step, (_, text) in zip(steps, changes, strict=True)
+    ]
+    return Film(len(steps), frame, "\n".join([*story[1:], transcript(fold(steps[-1].graph, compact=True))]))
+
+
+def _change(before: Step, after: Step) -> tuple[set[int], str]:
+    """The keys of the nodes that a line added or altered, and a sentence on what it did."""
+    if after.error:
+        return set(), headline(*after.error)
+    old = {node.key: node for node in before.graph.nodes if node.kind in ("op", "leaf")}
+    now = [node for node in after.graph.nodes if node.kind in ("op", "leaf")]
+    added = [node.key for node in now if node.key not in old and node.kind == "op"]
+    written = [node.key for node in now if node.version != old.get(node.key, node).version]
+    turned: dict[str, list[int]] = {"freed": [], "stale": []}
+    for node in now:
+        states = {saved.name: saved.state for saved in old.get(node.key, node).saved}
+        for saved in node.saved:
+            if saved.state in turned and states.get(saved.name) != saved.state:
+                turned[saved.state].append(node.key)
+    effects = [
+        (added, f"added {count(len(added), 'node')}"),
+        (len(after.graph.cuts) > len(before.graph.cuts), "cut the graph with a detach"),
+        (turned["freed"], f"freed {count(len(turned['freed']), 'saved tensor')}"),
+        (written, f"wrote to {count(len(written), 'leaf', 'leaves')} in place"),
+        (turned["stale"], f"made {count(len(turned['stale']), 'saved tensor')} stale"),
+    ]
+    sentence = (
+        " and ".join(text for happened, text in effects if happened) or "added, freed and overwrote nothing"
+    )
+    return {*added, *written, *turned["freed"], *turned["stale"]}, f"This line {sentence}."

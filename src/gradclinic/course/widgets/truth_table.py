@@ -1,0 +1,70 @@
+"""Conditions as switches, with the real outcome of every combination."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ipywidgets
+
+from gradclinic.course.widgets.player import Panel, card, headline, line, table
+from gradclinic.ranks import Launch, launch
+
+MAX_SWITCHES = 5
+
+
+def switches(
+    fn: Callable[..., Any], switches: Mapping[str, str], ranks: int = 2, timeout: float = 30
+) -> Panel:
+    """Run `fn(rank, **{keyword: bool})` on real CPU ranks for every setting of `switches` (keyword -> label)."""
+    if not (isinstance(switches, Mapping) and 1 <= len(switches) <= MAX_SWITCHES):
+        raise ValueError(f"switches must be a dict from keyword to label, with 1 to {MAX_SWITCHES} entries")
+    try:
+        inspect.signature(fn).bind(0, **switches)
+    except TypeError as error:
+        raise TypeError(f"fn must take the rank and a keyword for each switch: {error}") from None
+    outcomes = {}
+    for setting in itertools.product((True, False), repeat=len(switches)):
+        job = functools.partial(fn, **dict(zip(switches, setting, strict=True)))
+        outcomes[setting] = _outcome(launch(job, ranks, timeout, backend="gloo", on_output=lambda _: None))
+
+    def picture(chosen: tuple[bool, ...] | None) -> str:
+        rows = [["", *(line(label, "head") for label in switches.values()), line("outcome", "head")]]
+        for setting, (text, look) in outcomes.items():
+            cells = [line("■ on", "link") if on else line("□ off", "muted") for on in setting]
+            row = [line("►", "new") if setting == chosen else "", *cells, line(text, look)]
+            rows.append(
+                row if chosen in (None, setting) else [f'<div style="opacity:0.55">{c}</div>' for c in row]
+            )
+        return table(rows, [3, *[54 // len(switches)] * len(switches), 43])
+
+    layout = {"width": "auto"}
+    boxes = [
+        ipywidgets.Checkbox(True, description=label, indent=False, layout=layout)
+        for label in switches.values()
+    ]
+    screen = ipywidgets.HTML()
+
+    def show(_: Any = None) -> None:
+        screen.value = card(picture(tuple(box.value for box in boxes)))
+
+    for box in boxes:
+        box.observe(show, "value")
+    show()
+    lines = [
+        ", ".join(f"{keyword}={on}" for keyword, on in zip(switches, setting, strict=True)) + f": {text}"
+        for setting, (text, _) in outcomes.items()
+    ]
+    still = card(picture(None) + line("Run the cell to work the switches.", "muted"))
+    return Panel([*boxes, screen], still, "\n".join(lines))
+
+
+def _outcome(run: Launch) -> tuple[str, str]:
+    """How a run ended, and the look for it."""
+    if run.failure is not None:
+        return f"▲ {headline(run.failure.type, run.failure.message)}", "fault"
+    values = ["no error" if value is None else str(value) for value in run.values]
+    if len(set(values)) == 1:
+        return f"✓ {values[0]}", "good"
+    return "≠ " + "; ".join(f"rank {rank}: {value}" for rank, value in enumerate(values)), "warn"
