@@ -2,10 +2,12 @@
 PYTHON ?= python3
 # pip options for installing torch alone, such as the index of its CPU build.
 TORCH_PIP_ARGS ?=
+CONDA ?= micromamba
 BIN := .venv/bin
 NBVAL := --nbval --nbval-current-env --nbval-sanitize-with notebooks/nbval.cfg
 
-.PHONY: help lab test lint test-units test-lessons test-browser refresh
+.PHONY: help lab test lint test-units test-lessons test-browser refresh site slides
+.PHONY: test-install test-conda test-binder test-releases benchmarks
 
 help: ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "%-14s %s\n", $$1, $$2}'
@@ -26,11 +28,34 @@ test-units: .venv/.test ## the library's tests, and the checks on exercises and 
 test-lessons: .venv/.test ## run the lessons and compare with their stored outputs
 	$(BIN)/pytest $(NBVAL) notebooks
 
-test-browser: .venv/.browser ## run the lessons and move their widgets in Chromium
+test-browser: .venv/.browser site ## in Chromium: run the lessons, move their widgets, search the site
 	$(BIN)/pytest -m browser tests/browser
 
 refresh: .venv/.test ## run the lessons and store clean outputs
 	$(BIN)/python tools/refresh.py notebooks/*.ipynb
+
+site: .venv/.site ## build the lessons and docs into build/site
+	rm -rf build/site build/site-source && mkdir -p build/site-source
+	cp -R docs notebooks build/site-source && cp README.md build/site-source/index.md
+	$(BIN)/sphinx-build -q -W -c tools/site -d build/site-source/.doctrees build/site-source build/site
+
+slides: .venv/.test ## build a slide deck from each lesson into build/slides
+	$(BIN)/jupyter nbconvert --to slides --SlidesExporter.reveal_scroll=True --output-dir build/slides notebooks/*.ipynb
+
+test-install: ## install from a wheel and from a git URL; run the copied lessons under nbval
+	PYTHON=$(PYTHON) TORCH_PIP_ARGS='$(TORCH_PIP_ARGS)' tools/environments.sh install
+
+test-conda: ## build environment.yml from nothing and run the lessons in it
+	CONDA=$(CONDA) tools/environments.sh conda
+
+test-binder: ## follow Binder's steps; run each lesson on one core within 1 GB
+	CONDA=$(CONDA) tools/environments.sh binder
+
+test-releases: ## the library's tests and the lessons' errors on three torch releases
+	CONDA=$(CONDA) tools/environments.sh releases
+
+benchmarks: .venv/.bench ## measure the figures of docs/benchmarks.md
+	for name in import_time ranks explain draw; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 .venv/.torch: constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12 ...")'

@@ -29,12 +29,13 @@ def clean(output):
     return output
 
 
-def run(path):
-    """The notebook at `path` after a run. Only cells tagged `raises-exception` may raise."""
+def run(path, allow_errors=False):
+    """The notebook at `path` after a run. By default only cells tagged `raises-exception` may raise."""
     notebook = nbformat.read(path, as_version=4)
     NotebookClient(
         notebook,
         timeout=300,
+        allow_errors=allow_errors,
         record_timing=False,
         store_widget_state=False,
         coalesce_streams=True,

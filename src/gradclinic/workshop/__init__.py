@@ -1,0 +1,1 @@
+"""Getting a learner started: `gradclinic lab` and `gradclinic doctor`."""
