@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -17,6 +18,12 @@ APPLY_FUNCTION = (torch.autograd.function._SingleLevelFunction, "apply")
 MAKE_VARIABLE = (type(torch.autograd.Variable), "__call__")
 MAKE_REPLICA = (nn.Module, "_replicate_for_data_parallel")
 BROADCAST_MANY = (torch.distributed, "_broadcast_coalesced")
+
+COLLECTIVES = [
+    name
+    for name in vars(torch.distributed.ProcessGroup)
+    if re.match("_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|(monitored_)?barrier)", name)
+]
 
 MODULE_CALL = nn.Module._call_impl.__code__
 SET_GRAD_ENABLED = "_set_grad_enabled"
@@ -62,6 +69,17 @@ def view_base(tensor: Tensor) -> Tensor:
 def tensor_identity(tensor: Tensor) -> int:
     """The same number for as long as the tensor lives, whichever Python object stands for it."""
     return tensor._cdata
+
+
+def ddp_outputs(output: Any) -> list[Tensor]:
+    """The tensors that `find_unused_parameters` starts its search from."""
+    return list(torch.nn.parallel.distributed._find_tensors(output))
+
+
+def ddp_is_plain(module: nn.Module, arguments: Any) -> bool:
+    """Whether DDP will compare all of this module's parameters, over a group that its arguments show."""
+    on_mesh = any(type(argument).__name__ == "DeviceMesh" for argument in arguments)
+    return not on_mesh and not hasattr(module, "_ddp_params_and_buffers_to_ignore")
 
 
 def mode_is_on(mode: TorchFunctionMode) -> bool:

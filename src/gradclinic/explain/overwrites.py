@@ -5,6 +5,7 @@ from typing import Any
 
 from gradclinic import _torch_explain as _torch
 from gradclinic._torch_graph import creation_order
+from gradclinic.explain.collectives import BUFFER_BROADCAST
 from gradclinic.explain.names import Names
 from gradclinic.explain.recorder import Call, Family
 from gradclinic.explain.records import Backward, Op, Write, origin_of, site_of_node, storage_of, watchers
@@ -96,7 +97,7 @@ def fix_for_write(write: Op, saver: Op | None, backward: Backward | None, parame
     """The repair that suits a write which came between a forward pass and its backward."""
     if write.name == "embedding":
         return "An Embedding with `max_norm` rewrites its weight on lookup. Use `weight.clone()` elsewhere."
-    if write.name == "DDP's buffer broadcast":
+    if write.name == BUFFER_BROADCAST:
         return "Run both inputs through one DDP forward, or call backward after each forward."
     if parameter or write.name.endswith(".step"):
         nodes = backward.nodes if backward else []

@@ -58,6 +58,7 @@ class Call:
         self.versions = [tensor_version(tensor) for tensor in self.inputs]
         self.first_node, self.tick = _torch.next_sequence_number(), next(_ticks)
         self.custom: type | None = None  # the class, if this is a custom Function
+        self.collective = False  # if so, it may go on writing after it has returned
         self.outputs: list[Tensor] = []
         self.nodes: list[Any] = []  # that it made, the output's first
         # What the call says that it will write. Writes that it does not announce show in the versions.
@@ -105,6 +106,7 @@ class Recorder(TorchFunctionMode):
     """Sees every call into torch, on the thread that started it and inside backward."""
 
     def __init__(self) -> None:
+        self.send: Callable[[Any], None] | None = None  # to whoever joins the ranks' records
         self.families: list[Family] = []
         self.notes: dict[str, None] = {}
         self.last_writes: weakref.WeakKeyDictionary[Any, Write] = weakref.WeakKeyDictionary()
@@ -117,7 +119,7 @@ class Recorder(TorchFunctionMode):
     def start(self, families: Sequence[Callable[["Recorder"], Family]]) -> None:
         self.families = [family(self) for family in families]
         for family, event in itertools.product(self.families, vars(Family)):
-            if event in vars(type(family)) and not event.startswith("_"):
+            if not event.startswith("_") and getattr(type(family), event) is not getattr(Family, event):
                 self._listeners[event].append(getattr(family, event))
         self.wrap(*_torch.RUN_BACKWARD, self._run_backward)
         self.wrap(*_torch.APPLY_FUNCTION, self._apply_function)

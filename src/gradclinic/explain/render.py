@@ -37,10 +37,8 @@ def _place(span: Span, cell: str | None) -> str:
     if is_cell(span.file):
         return f"{'another cell' if span.function == '<module>' else span.function}, line {span.line}"
     path = Path(span.file)
-    try:
-        path = path.relative_to(Path.cwd())
-    except (ValueError, OSError):
-        path = Path(*path.parts[-2:])
+    if path.is_absolute():
+        path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else Path(*path.parts[-2:])
     return f"{path}:{span.line}"
 
 

@@ -2,8 +2,10 @@
 
 import json
 import linecache
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Literal
 
 from gradclinic.explain import render
 from gradclinic.explain.sites import Site
@@ -70,6 +72,15 @@ class Report:
     notes: list[str] = field(default_factory=list)  # what the recorder could not see
     cell: str | None = field(default=None, compare=False)  # the file name that stands for "this cell"
 
+    def relative_to(self, folder: Path) -> "Report":
+        """The same report, with the files under `folder` named from there."""
+
+        def moved(span: Span) -> Span:
+            path = Path(span.file)
+            return replace(span, file=str(path.relative_to(folder))) if path.is_relative_to(folder) else span
+
+        return replace(self, findings=[replace(f, spans=tuple(map(moved, f.spans))) for f in self.findings])
+
     def to_json(self) -> str:
         stored = {name: value for name, value in asdict(self).items() if name != "cell"}
         return json.dumps(stored, indent=2) + "\n"
@@ -92,17 +103,21 @@ def span(role: Role, site: Site | None, label: str) -> tuple[Span, ...]:
 def cause_spans(site: Site | None, label: str, seen_from: Site | None) -> tuple[Span, ...]:
     """A cause, and its call too if it lies in a helper: the helper may be right and the moment wrong."""
     spans = span("cause", site, label)
-    if site and seen_from and site.function != seen_from.function and not site.function.endswith("forward"):
+    if site and seen_from and site.function != seen_from.function and not site.in_forward:
         spans += span("cause", site.caller, f"by this call to {site.function}")
     return spans
 
 
-def listed(items: Any, limit: int = 3) -> str:
+def listed(items: Iterable[object], limit: int = 3) -> str:
     """`a`, `a and b`, or `a, b, c and 4 more`."""
     words = [str(item) for item in items]
     if len(words) > limit + 1:
         words[limit:] = [f"{len(words) - limit} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def quoted(names: Iterable[str], limit: int = 3) -> str:
+    return listed((f"`{name}`" for name in names), limit)
 
 
 def unknown(message: str, failure: Site | None) -> Finding:

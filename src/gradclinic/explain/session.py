@@ -1,11 +1,13 @@
 """`explain()`: start the recorder, and turn what it saw into a report."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import TracebackType
+from typing import Any
 
 from gradclinic.explain import sites
 from gradclinic.explain.cuts import Cuts
+from gradclinic.explain.drift import Drift
 from gradclinic.explain.freed import Freed
 from gradclinic.explain.overwrites import Overwrites
 from gradclinic.explain.recorder import Recorder
@@ -13,7 +15,7 @@ from gradclinic.explain.report import Error, Finding, Report, unknown
 from gradclinic.explain.silent import Silent
 from gradclinic.explain.wrappers import Wrappers
 
-_FAMILIES = (Freed, Overwrites, Silent, Cuts, Wrappers)
+_FAMILIES = (Freed, Overwrites, Silent, Cuts, Wrappers, Drift)
 
 
 class Session:
@@ -22,9 +24,10 @@ class Session:
     _recorder: Recorder | None = None
     _open = 0
 
-    def __init__(self) -> None:
+    def __init__(self, send: Callable[[Any], None] | None = None, add_note: bool = True) -> None:
+        """With `send`, this is one rank of a run whose records are joined, and reported, elsewhere."""
         self.report = Report()
-        self.add_note = True
+        self._send, self._add_note = send, add_note and send is None
 
     def __enter__(self) -> Report:
         self.report.cell = sites.cell_of(sys._getframe(1))
@@ -34,6 +37,7 @@ class Session:
             Session._recorder.start(_FAMILIES)
         Session._open += 1
         self.recorder = Session._recorder
+        self.recorder.send = self._send or self.recorder.send
         self._known = self._silent_findings()
         return self.report
 
@@ -43,12 +47,16 @@ class Session:
                 self.recorder.safely(self._explain, error)
             self.report.findings += [found for found in self._silent_findings() if found not in self._known]
             self.report.notes = list(self.recorder.notes)
+            if self._send is not None:
+                for drift in (family for family in self.recorder.families if isinstance(family, Drift)):
+                    self._send(self.recorder.safely(drift.evidence))
+                self._send(self.report)
         finally:
             Session._open -= 1
             if not Session._open:
                 Session._recorder = None
                 self.recorder.stop()
-        if error is not None and self.report.findings and self.add_note:
+        if error is not None and self.report.findings and self._add_note:
             note = f"\n{self.report}"
             if note not in getattr(error, "__notes__", ()):
                 error.add_note(note)

@@ -37,14 +37,17 @@ class Silent(Family):
         if call.name == "checkpoint":
             self._checkpointed = {}
         elif call.name in (".data =", "numpy", "__array__"):
-            self._before_handover(call)
-        for storage, view, group in _exposed(call) if call.targets else ():
+            self._before_handover(call, call.args[0])
+        elif call.collective:
+            for target in call.targets:
+                self._before_handover(call, target)
+        for storage, view, group in _exposed(call):
             original = _view(storage, view).clone()
             for saved in group:
                 saved.original = original if saved.original is None else saved.original
 
     def after_call(self, call: Call) -> None:
-        for storage, view, group in _exposed(call) if call.targets else ():
+        for storage, view, group in _exposed(call):
             for saved in group:
                 if saved.original is None or _same(saved.original, _view(storage, view)):
                     saved.change = saved.original = None
@@ -61,9 +64,8 @@ class Silent(Family):
         if call.name == "checkpoint":
             self._checkpointed = None
 
-    def _before_handover(self, call: Call) -> None:
-        """The tensor is about to get other memory, or NumPy is about to get its memory."""
-        tensor = call.args[0]
+    def _before_handover(self, call: Call, tensor: Tensor) -> None:
+        """The tensor is about to get other memory, or NumPy or a collective is about to get its memory."""
         for saved in watchers(storage_of(tensor)):
             if saved.name and saved.change is None and call.name != ".data =":
                 saved.original, saved.change = _view(saved(), saved.view).clone(), call.op
@@ -129,7 +131,7 @@ class Silent(Family):
 def _exposed(call: Call) -> list[tuple[Any, Any, list[Saved]]]:
     """The saved views that this call may change unnoticed, each with the records that share it."""
     found = []
-    for target in call.targets:
+    for target in () if call.collective else call.targets:
         # `.data`, like every alias with a version counter of its own, requires no grad.
         unversioned = not target.requires_grad or call.name.startswith("fused")
         storage, groups = storage_of(target), defaultdict(list)

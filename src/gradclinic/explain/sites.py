@@ -40,6 +40,10 @@ class Site(NamedTuple):
     def place(self) -> tuple[str, int]:
         return self.file, self.line
 
+    @property
+    def in_forward(self) -> bool:
+        return self.function.endswith(".forward")
+
 
 @functools.lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
@@ -69,7 +73,9 @@ def here(frame: FrameType | None = None) -> Site | None:
     inner = next(frames, None)
     if inner is None:
         return None
-    outer = next(frames, None)
+    # Layers call layers; the caller worth naming is the line that called the model.
+    layered = inner.f_code.co_name == "forward"
+    outer = next((f for f in frames if not (layered and f.f_code.co_name == "forward")), None)
     # What runs a module or a cell is a launcher or an import, and no part of the story.
     called = outer is not None and inner.f_code.co_name != "<module>"
     return site_of(inner, caller=site_of(outer) if outer and called else None)

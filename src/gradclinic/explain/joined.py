@@ -1,0 +1,229 @@
+"""One report from every rank's records: collective_mismatch, and what only a comparison can confirm."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from typing import Any
+
+from gradclinic.explain.collectives import BUFFER_BROADCAST, Collective
+from gradclinic.explain.ddp import GRADIENT_AVERAGE, Unfinished
+from gradclinic.explain.drift import Evidence
+from gradclinic.explain.report import Error, Finding, Report, Span, listed, quoted, span, unknown
+from gradclinic.explain.sites import Site
+
+Logs = Sequence[Sequence[Any]]  # what each rank sent, in order; one that came to an end sent its Report last
+
+_COMMUNICATION = re.compile(
+    r"gloo|NCCL|[Tt]imed out|Connection (closed|reset)|monitoredBarrier", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class Ending:
+    """The run's first failure, as whoever watched the ranks saw it."""
+
+    rank: int
+    error: Error
+    hang: bool = False  # it was stopped while it waited, and neither raised nor crashed
+    standing: Sequence[Site | None] = ()
+
+
+def join(logs: Logs, ending: Ending | None) -> Report:
+    reports = [_last(log, Report) or Report() for log in logs]
+    notes = list(dict.fromkeys(note for report in reports for note in report.notes))
+    findings = []
+    if ending is not None:
+        findings.append(_explain(logs, reports, ending))
+    for rank, report in enumerate(reports):
+        explained = isinstance(report.error, Error) and report.error.type not in (
+            "SystemExit",
+            "KeyboardInterrupt",
+        )
+        silent = [finding for finding in report.findings[explained:] if finding.kind != "rank_divergence"]
+        findings += [replace(finding, ranks=(rank,)) for finding in silent]
+    if not any(finding.kind in ("collective_mismatch", "unused_parameters") for finding in findings):
+        findings += _divergence([_last(log, Evidence) for log in logs])
+    return Report(ending and ending.error, _merged(findings), notes)
+
+
+def is_communication(error: Error) -> bool:
+    """Whether an error tells of a peer that did not answer, more than of the rank that raised it."""
+    return bool(_COMMUNICATION.search(error.message))
+
+
+def proves_hang(logs: Logs) -> bool:
+    """Whether ranks that have gone quiet can never go on, as opposed to one of them being slow."""
+    waiting = any((last := _last(log, Unfinished)) and last.finding for log in logs)
+    turns = list(_turns(logs))
+    ahead = any(None in turn.values() for _, turn in turns)
+    return any(_disagree(turn) for _, turn in turns) or (waiting and ahead) or len(_waits(logs)) > 1
+
+
+def _explain(logs: Logs, reports: list[Report], ending: Ending) -> Finding:
+    own = reports[ending.rank].findings[:1] if reports[ending.rank].error else []
+    if own and own[0].kind != "unknown":
+        same = [r for r, report in enumerate(reports) if report.findings[:1] == own]
+        return replace(own[0], ranks=tuple(same))
+    stuck = ending.hang or is_communication(ending.error)
+    if stuck:
+        # A rank whose reduction never finished goes on alone, and leaves the others waiting in theirs.
+        for rank, log in enumerate(logs):
+            waiting = {record.reducer: record.finding for record in log if isinstance(record, Unfinished)}
+            if finding := next(filter(None, waiting.values()), None):
+                return replace(finding, ranks=(rank,))
+    # A collective that met the wrong partner can fail in any way at all. One that met none only waits.
+    turns = list(_turns(logs))
+    for before, turn in sorted(turns, key=lambda pair: not _disagree(pair[1])):
+        if stuck or (_disagree(turn) and turn.get(ending.rank)):
+            return _mismatch(before, turn, logs, ending)
+    site = ending.standing[ending.rank] if ending.standing else None
+    subject = "this hang" if ending.hang else f"this {ending.error.type}"
+    return replace(own[0] if own else unknown(subject, site), ranks=(ending.rank,))
+
+
+Turn = dict[int, Collective | None]  # what each rank of a group entered as its n-th collective
+
+
+def _turns(logs: Logs) -> Iterator[tuple[Turn, Turn]]:
+    """For each group: the turn at which its ranks parted ways, and the turn at which that showed."""
+    groups: dict[Any, dict[int, list[Collective]]] = defaultdict(lambda: defaultdict(list))
+    for rank, log in enumerate(logs):
+        for record in log:
+            if isinstance(record, Collective):
+                groups[record.group][rank].append(record)
+    for (_, members), entered in sorted(groups.items()):
+        parted = None
+        for row in zip_longest(*(entered[rank] for rank in members)):
+            turn: Turn = dict(zip(members, row, strict=True))
+            if None in row or _disagree(turn):
+                yield parted or turn, turn
+                break
+            # Two barriers, or two sums of one size, pair up even if they are not meant for each other.
+            parted = (parted or turn) if len({entry.site for entry in row}) > 1 else None
+
+
+def _disagree(turn: Turn) -> bool:
+    return len({entry.signature for entry in turn.values() if entry}) > 1
+
+
+def _waits(logs: Logs) -> list[Turn]:
+    """The unanswered turns of different groups, if every rank is in one: each waits for another."""
+    turns = [turn for _, turn in _turns(logs)]
+    waiting = {rank for turn in turns for rank, entry in turn.items() if entry}
+    return turns if len(waiting) == len(logs) else []
+
+
+def _mismatch(parted: Turn, turn: Turn, logs: Logs, ending: Ending) -> Finding:
+    def sides(of: Turn) -> dict[Collective | None, list[int]]:
+        grouped = defaultdict(list)
+        for rank, entry in of.items():
+            grouped[entry].append(rank)
+        return dict(sorted(grouped.items(), key=lambda side: len(side[1])))  # the odd one out first
+
+    entered = [(entry, ranks) for entry, ranks in sides(parted).items() if entry]
+    sizes_only = len(entered) > 1 and len({(entry.name, entry.site) for entry, _ in entered}) == 1
+    spans: tuple[Span, ...] = ()
+    for entry, ranks in entered[: 1 if sizes_only else 2]:
+        label = f"{_ranks(ranks)} ran {entry.name} here; {_ranks(sorted(set(parted) - set(ranks)))} did not"
+        spans += span(
+            "cause", entry.site, "the ranks disagree on its size or source" if sizes_only else label
+        )
+    if len(spans) == 1 and entered[0][0].site and not sizes_only:
+        spans += span("cause", entered[0][0].site.caller, "called from here")
+    doings = []
+    for rank, waited in turn.items():
+        report = _last(logs[rank], Report)
+        if waited:
+            spans += span("failure", waited.site, f"rank {rank} waited in {waited.name}")
+        elif ending.standing and (report is None or report.error):
+            spans += span("failure", ending.standing[rank], f"rank {rank} was still here")
+    for entry, ranks in sorted(sides(parted).items(), key=lambda side: side[1]):
+        ended = all((report := _last(logs[rank], Report)) and not report.error for rank in ranks)
+        doings.append(
+            f"{_ranks(ranks)} " + (f"ran {entry.name}" if entry else "had ended" if ended else "never came")
+        )
+    names = {entry.name for entry, _ in entered}
+    if sizes_only:
+        message = f"the ranks ran {names.pop()} with different sizes or sources"
+        fix = (
+            "Give every rank the same shapes, types and source: pad to one size, or use `all_gather_object`."
+        )
+        if entered[0][0].name.startswith("DDP"):
+            fix = "Build the same model on every rank."
+    else:
+        message = f"the ranks fell out of step: {', while '.join(doings)}"
+        fix = "Every rank must run the same collectives in the same order: keep them out of `if rank == 0`."
+        if GRADIENT_AVERAGE in names or any(name.startswith("DDP's bu") for name in names):
+            fix += " If the ranks have different numbers of batches, even them out or loop inside `model.join()`."
+        if BUFFER_BROADCAST in names:
+            fix += " To evaluate on one rank alone, call `model.module`."
+    return Finding("collective_mismatch", message, fix, spans, ranks=tuple(parted))
+
+
+def _divergence(evidence: list[Evidence | None]) -> list[Finding]:
+    """Keep the suspicions that the weights bear out. Weights that differ with no suspect are told too."""
+    if len(evidence) < 2 or None in evidence:
+        return []
+    ranks = [item for item in evidence if item]
+    turns = sorted(set.intersection(*(set(item.samples) for item in ranks)))
+    differing = {
+        turn: [
+            name
+            for name in ranks[0].samples[turn]
+            if all(name in item.samples[turn] for item in ranks)
+            and _differ([item.samples[turn][name][0] for item in ranks])
+        ]
+        for turn in turns
+    }
+    still = {(index, name) for index, turn in dict(turns).items() for name in differing[index, turn]}
+    norms = [{name: pair for _, group in item.suspects for name, pair in group.items()} for item in ranks]
+
+    def confirmed(name: Any) -> bool:
+        if not all(name in mine for mine in norms):
+            return name in still
+        # A parameter that began unequal, outside every wrapper, is each rank's own on purpose.
+        return _differ([mine[name][1] for mine in norms]) and not _differ(
+            [mine[name][0] or 0 for mine in norms]
+        )
+
+    findings = [
+        replace(finding, ranks=(rank,))
+        for rank, item in enumerate(ranks)
+        for finding, group in item.suspects
+        if any(map(confirmed, group))
+    ]
+    if findings or not still:
+        return findings
+    turn = next(turn for turn in turns if any((turn[0], name) in still for name in differing[turn]))
+    names = tuple(differing[turn])
+    writes = dict.fromkeys(item.samples[turn][names[0]][1] for item in ranks)
+    spans = sum((span("cause", site, "last written here before they differed") for site in writes), ())[:2]
+    message = f"the ranks hold different values of {quoted(names)}, although their gradients were averaged"
+    fix = (
+        "DDP copies weights only when it wraps them. Load and initialise before wrapping, and give every "
+        "rank the same steps at the same learning rate."
+    )
+    return [Finding("rank_divergence", message, fix, spans, names, tuple(range(len(ranks))))]
+
+
+def _differ(values: list[float]) -> bool:
+    return any(not math.isclose(v, values[0], rel_tol=1e-10) and repr(v) != repr(values[0]) for v in values)
+
+
+def _merged(findings: list[Finding]) -> list[Finding]:
+    """The same finding from several ranks, once."""
+    ranks: dict[Finding, list[int]] = defaultdict(list)
+    for finding in findings:
+        ranks[replace(finding, ranks=())] += finding.ranks
+    return [replace(finding, ranks=tuple(sorted(set(seen)))) for finding, seen in ranks.items()]
+
+
+def _last(log: Sequence[Any], kind: type) -> Any:
+    return next((record for record in reversed(log) if isinstance(record, kind)), None)
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {listed(ranks)}"
