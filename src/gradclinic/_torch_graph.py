@@ -1,6 +1,7 @@
 """The private torch names that the pictures and widgets rely on."""
 
 import functools
+import gc
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +22,7 @@ class PackedError(Exception):
 
 
 @functools.cache
-def saved_names(node_type: type) -> tuple[str, ...]:
+def saved_names(node_type: Any) -> tuple[str, ...]:
     """The names under which this kind of node saves a tensor or a list of them."""
     return tuple(
         name.removeprefix("_raw_saved_") for name in dir(node_type) if name.startswith("_raw_saved_")
@@ -69,12 +70,16 @@ def _without_python_calls(read: Callable[[], Any]) -> Any:
 
     if sys.getprofile() is not None:
         return read()
+    collecting = gc.isenabled()
+    gc.disable()  # a collection could run a finalizer, which is a Python function too
     with torch._C._DisableTorchDispatch():
         sys.setprofile(refuse)
         try:
             return read()
         finally:
             sys.setprofile(None)
+            if collecting:
+                gc.enable()
 
 
 def tensor_version(tensor: torch.Tensor) -> int:

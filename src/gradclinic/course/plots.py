@@ -33,7 +33,7 @@ class Plot:
 
 
 def drift(runs: Mapping[str, Sequence[Sequence[torch.Tensor]]]) -> Plot:
-    """Plot the largest gap between two ranks' copies of a weight. A run is each rank's weights at each step."""
+    """Plot the largest gap between ranks' copies of a weight. A run is each rank's weights at each step."""
     gaps = {}
     for label, ranks in _checked(runs).items():
         if len(ranks) < 2 or not all(isinstance(r, Sequence) and len(r) == len(ranks[0]) for r in ranks):
@@ -90,14 +90,14 @@ def _plot(runs: Mapping[str, Any], ylabel: str) -> Plot:
         ):
             # Staggered, hollow markers keep curves that coincide apart.
             every = max(1, len(values) // 8)
-            marks = {
+            marks: dict[str, Any] = {
                 "marker": marker,
                 "markevery": (index * every // len(curves), every),
                 "fillstyle": "none",
             }
             lines += axes.plot(range(1, len(values) + 1), values, color=colour, linestyle=dashes, **marks)
         axes.set(xlabel="step", ylabel=ylabel)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", color="#e5e7eb")
         columns = len(curves) if sum(len(label) + 8 for label in curves) < 95 else 1

@@ -42,7 +42,7 @@ def to_dot(diagram: Diagram, changed: Collection[int] = ()) -> str:
         )
     lines += regions.pop("", [])
     for number, (names, boxes) in enumerate(regions.items()):
-        title = _text(f"shared by {names}", AMBER, bold=True)
+        title = _rows([_cell([f"shared by {names}"], AMBER, bold=True)])
         style = f'style="rounded,filled", fillcolor="#fff6dd", color="{AMBER}", labeljust=l, labelloc=t'
         lines += [f"subgraph cluster_{number} {{", f"graph [{style}, label=<{title}>]", *boxes, "}"]
     for edge in diagram.edges:
@@ -83,7 +83,7 @@ def _table(box: Box, label: Label) -> str:
     rows += [_cell([note], GREY, extra='colspan="2"') for note in label.notes]
     rows += [_saved_cell(state, lines, 'colspan="2"') for state, lines in label.saved]
     if box.stops:
-        rows.append(_cell(["backward fails here"], RED, 13, bold=True, extra='colspan="2"'))
+        rows.append(_cell(["next backward fails here"], RED, 13, bold=True, extra='colspan="2"'))
     return _rows(rows)
 
 

@@ -16,7 +16,7 @@ MAX_TURNS = 24  # a longer repeat opens only at its ends
 
 @dataclass(frozen=True)
 class Box:
-    """One node of the picture: a node of the graph, or a closed part with the leaves that only it uses."""
+    """One node of the picture: a node, a bundle of leaves, or a closed part with its own leaves."""
 
     nodes: tuple[Node, ...]
     part: Part | None
@@ -68,7 +68,7 @@ def fold(graph: Graph, depth: int | None = None, compact: bool = False) -> Diagr
         yield [run[0] if len(run) == 1 else join("run", run) for run in runs], MAX_BOXES
 
     for shown, limit in choices():
-        size = len(shown)
+        size = len(shown) + len(graph.outputs)
         if size <= limit:
             diagram = _diagram(graph, shown, paths)
             size = len(diagram.boxes)
@@ -154,10 +154,15 @@ def _diagram(graph: Graph, shown: list[Part], paths: list[list[int]]) -> Diagram
     for index, node in enumerate(nodes):
         for source in node.inputs:
             users[source].add(home[index])
+    bundles = defaultdict(list)
     for index, node in enumerate(nodes):
-        if node.kind == "leaf" and (node.modules or not node.name) and len(users[index]) == 1:
-            (user,) = users[index]
-            home[index] = index if part_at[user].kind == "op" else user
+        if node.kind == "leaf" and (node.modules or not node.name):
+            bundles[frozenset(users[index])].append(index)
+    for homes, leaves in bundles.items():
+        # Leaves go into the closed box that uses them, or into one of their own if several boxes do.
+        if any(part_at[user].kind != "op" for user in homes) and (len(homes) == 1 or len(leaves) > 4):
+            for index in leaves:
+                home[index] = min(homes) if len(homes) == 1 else leaves[0]
 
     members = defaultdict(list)
     for index, first in enumerate(home):

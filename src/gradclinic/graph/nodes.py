@@ -51,7 +51,7 @@ def walk(roots: Iterable[Any]) -> Iterator[Any]:
 def saved_tensors(node: Any) -> tuple[Saved, ...]:
     """What `node` saved, each under torch's name for it: `self`, `mat2`, `result`, `tensors[0]`."""
     found: list[Saved | None] = []
-    for name in _torch.saved_names(type(node)):
+    for name in _torch.saved_names(node.__class__):
         try:
             slots = _torch.saved_slots(node, name)
         except RuntimeError:
@@ -70,7 +70,7 @@ def storage_of(tensor: torch.Tensor) -> tuple[int | None, int]:
     try:
         storage = tensor.untyped_storage()
         return (storage.data_ptr(), storage.nbytes()) if storage.data_ptr() else (None, 0)
-    except (RuntimeError, NotImplementedError):
+    except (RuntimeError, ValueError):
         return None, 0
 
 

@@ -5,9 +5,8 @@ import functools
 import html
 import os
 import re
+import subprocess
 import sys
-import tempfile
-import threading
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,17 @@ from gradclinic.graph.names import name_model, name_outputs, why_no_graph
 from gradclinic.graph.read import read_graph
 from gradclinic.graph.words import count, summary, transcript
 
-_GRAPHVIZ = threading.Lock()  # it keeps global state
+LAYOUT_SECONDS = 60
+
+# Graphviz 14 crashes when it frees a label with an empty line, as torchviz's unnamed leaves have.
+_GRAPHVIZ = """
+import os, sys, pygraphviz
+pygraphviz.graphviz.gvFreeLayout = lambda *_: 0
+graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode())
+sys.stdout.buffer.write(graph.draw(format=sys.argv[1], prog="dot"))
+sys.stdout.flush()
+os._exit(0)
+"""
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,7 +45,7 @@ class Picture:
         svg = _render(self.dot, "svg").decode()
         # Comments and titles carry Graphviz's version, and the addresses that torchviz uses as node names.
         svg = re.sub(r"<!--.*?-->|<title>.*?</title>", "", svg[svg.index("<svg") :], flags=re.DOTALL)
-        svg = re.sub(r"<[^>]+>", lambda tag: re.sub(r' (id|class)="[^"]*"', "", tag[0]), svg)
+        svg = re.sub(r'<g id="[^"]*"', "<g", svg)
         svg = re.sub(r'(\d)pt"', r'\1"', svg, count=2)  # one pixel a point matches a notebook's text size
         return re.sub(r">\n+<", "><", svg)
 
@@ -95,8 +104,7 @@ def image_html(data: bytes, kind: str, alt: str) -> str:
 def _from_source(source: str) -> Picture:
     import pygraphviz
 
-    with _GRAPHVIZ:
-        graph = pygraphviz.AGraph(string=source)
+    graph = pygraphviz.AGraph(string=source)
     if len(graph) > MAX_BOXES:
         raise ValueError(
             f"This graph has {len(graph):,} nodes, and the limit is {MAX_BOXES}. "
@@ -112,17 +120,15 @@ def _from_source(source: str) -> Picture:
 
 
 def _render(source: str, kind: str) -> bytes:
-    import pygraphviz
-
-    # The wheel's Fontconfig is older than the system's configuration, and says so straight to descriptor 2.
-    with _GRAPHVIZ, tempfile.TemporaryFile() as noise:
-        stderr = os.dup(2)
-        os.dup2(noise.fileno(), 2)
-        try:
-            return pygraphviz.AGraph(string=source).draw(format=kind, prog="dot")
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
-            noise.seek(0)
-            lines = noise.read().decode(errors="replace").splitlines(keepends=True)
-            sys.stderr.writelines(line for line in lines if not line.startswith("Fontconfig"))
+    """Run Graphviz in a process of its own, so that it cannot crash, block or write over a notebook."""
+    command = [sys.executable, "-P", "-c", _GRAPHVIZ, kind]
+    try:
+        done = subprocess.run(command, input=source.encode(), capture_output=True, timeout=LAYOUT_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise TimeoutError(
+            f"Graphviz did not finish in {LAYOUT_SECONDS} s. draw(loss, model) with no depth folds the graph."
+        ) from None
+    if done.returncode:
+        reason = done.stderr.decode(errors="replace").strip()
+        raise RuntimeError(f"Graphviz could not draw this graph (status {done.returncode}): {reason}")
+    return done.stdout

@@ -68,9 +68,10 @@ def read_graph(outputs: Sequence[Named], known: Sequence[Named], cuts: Sequence[
             continue
         shapes = _torch.output_shapes(node)
         inputs = tuple(dict.fromkeys(place[child] for child, _ in node.next_functions if child is not None))
+        name = node.name().removeprefix("torch::autograd::")
         shape = shapes[0] if len(shapes) == 1 else None
         nodes.append(
-            Node("op", node.name(), shape, key_of(node), inputs, saved_tensors(node), aliases.get(node, ""))
+            Node("op", name, shape, key_of(node), inputs, saved_tensors(node), aliases.get(node, ""))
         )
 
     drawn = {id(tensor) for tensor in tensors.values()}
@@ -154,12 +155,10 @@ def _cuts_by_memory(
             yield source, index
     for index, node in enumerate(nodes):
         for saved in node.saved:
-            if (
-                saved.state == "live"
-                and not saved.requires_grad
-                and memory.get(saved.storage, index) != index
-            ):
-                yield memory[saved.storage], index
+            source = memory.get(saved.storage, index)
+            earlier = source < index or nodes[source].kind == "leaf"
+            if saved.state == "live" and not saved.requires_grad and earlier:
+                yield source, index
 
 
 def _annotate(nodes: list[Node], known: list[Named]) -> tuple[Node, ...]:

@@ -1,6 +1,6 @@
 """Put a diagram into words: the text in each box, the alt text, and the whole picture as plain text."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from gradclinic.graph.fold import Box, Diagram
@@ -20,9 +20,12 @@ class Label:
     saved: tuple[tuple[State, tuple[str, ...]], ...]
 
 
-def label(box: Box, folded: bool) -> Label:
-    """What a box says. In a `folded` picture an op also says which module it is in."""
+def _label(box: Box, folded: bool) -> Label:
+    """What a box says. In a `folded` picture an op also says which submodule it is in."""
     ops = [node for node in box.nodes if node.kind == "op"]
+    if box.part is None and len(box.nodes) > 1:
+        span = f"{box.nodes[0].name} … {box.nodes[-1].name}".strip(" …")
+        return Label(count(len(box.nodes), "leaf", "leaves"), "", (span,) if span else (), ())
     if box.part is None:
         (node,) = box.nodes
         note = {"leaf": f", v{node.version}", "constant": ", no graph"}.get(node.kind, "")
@@ -36,8 +39,9 @@ def label(box: Box, folded: bool) -> Label:
         rows = tuple((state, (f"{counts[state]:,} {state}",)) for state in MARKS if counts[state])
     part, result = box.part, [f"= {ops[-1].alias}"] if ops[-1].alias else []
     if part.kind == "op":
-        place = [f"in {part.module.name}"] if folded and part.module and part.module.name else []
-        return Label(ops[0].name, _shape(ops[0].shape), (*result, *place), rows)
+        place = [f"in {part.module.name}"] if folded and part.module and "." in part.module.name else []
+        hidden = ["hides what it saved"] if ops[0].name.startswith(("CopySlices", "CppNode")) else []
+        return Label(ops[0].name, _shape(ops[0].shape), (*result, *place, *hidden), rows)
 
     leaves = [node for node in box.nodes if node.kind == "leaf"]
     size = count(len(ops), "node") + (f", {count(len(leaves), 'leaf', 'leaves')}" if leaves else "")
@@ -62,7 +66,7 @@ def label(box: Box, folded: bool) -> Label:
 def labels(diagram: Diagram) -> list[Label]:
     """The label of each box."""
     folded = any(box.part and box.part.kind != "op" for box in diagram.boxes)
-    return [label(box, folded) for box in diagram.boxes]
+    return [_label(box, folded) for box in diagram.boxes]
 
 
 def summary(diagram: Diagram) -> str:
@@ -87,11 +91,13 @@ def summary(diagram: Diagram) -> str:
 def transcript(diagram: Diagram) -> str:
     """All that the picture shows, without its layout, which varies with fonts and Graphviz builds."""
     lines = [summary(diagram)]
+    inputs = defaultdict(list)
+    for edges, remark in (diagram.edges, ""), (diagram.cuts, " (detached)"):
+        for source, target in edges:
+            inputs[target].append(f"{source}{remark}")
     for index, text in enumerate(labels(diagram)):
-        sources = [str(a) for a, b in diagram.edges if b == index]
-        sources += [f"{a} (detached)" for a, b in diagram.cuts if b == index]
         saved = (f"{MARKS[state]} {', '.join(row)}" for state, row in text.saved)
-        origin = f" <- {', '.join(sources)}" if sources else ""
+        origin = f" <- {', '.join(inputs[index])}" if inputs[index] else ""
         lines.append(
             " | ".join([f"{index}: {text.title} {text.aside}".rstrip() + origin, *text.notes, *saved])
         )

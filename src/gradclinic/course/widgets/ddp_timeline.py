@@ -21,6 +21,8 @@ from gradclinic.ranks import Launch, launch
 
 MAX_EVENTS = 400
 
+_LEGEND = "Time runs down. ● marked ready · ○ gradient stays on its rank · ■□ a bucket filling · ⇄ collective"
+
 
 @dataclass(frozen=True)
 class _Cell:
@@ -57,29 +59,32 @@ def _rows(run: Launch) -> Iterator[_Row]:
         stretches = [
             list(itertools.takewhile(lambda item: isinstance(item, _Cell), queue)) for queue in queues
         ]
-        for row in itertools.zip_longest(*stretches, fillvalue=_Cell()):
-            yield (previous := list(row))
+        for cells in itertools.zip_longest(*stretches, fillvalue=_Cell()):
+            yield (previous := list(cells))
         queues = [queue[len(stretch) :] for queue, stretch in zip(queues, stretches, strict=True)]
         entered = [queue.pop(0) if queue else None for queue in queues]
         events = [event for event in entered if event]
         if not events:
             break
         if run.failure and any(event.match != events[0].match for event in events):
-            yield [_Cell(f"▲ enters {event.text}", "fault") if event else _Cell() for event in entered]
-            # Whether gloo then hangs or aborts, and on which rank, is a race.
             yield [
-                _Cell("These collectives differ in kind or size, and the run never gets past them.", "error")
+                _Cell(f"▲ enters {event.text}", "fault", event.aside) if event else _Cell()
+                for event in entered
             ]
+            # Whether gloo then hangs or aborts, and on which rank, is a race.
+            yield [_Cell("These collectives differ in kind or size, and the run fails.", "error")]
             return
         if len(events) < len(entered):
             absent = _Cell() if stuck else _Cell("▲ never enters it", "fault")
-            yield [_Cell(f"⇢ enters {event.text}", "link") if event else absent for event in entered]
+            yield [
+                _Cell(f"→ enters {event.text}", "link", event.aside) if event else absent for event in entered
+            ]
             stuck = True
             continue
-        texts = dict.fromkeys(event.text for event in events)
-        row = tuple(_Cell(f"⇄ {event.text}", "link") for event in (events[:1] if len(texts) == 1 else events))
-        if list(row) != previous:  # one step of DDP's can take several collectives
-            yield (previous := list(row))
+        row = [_Cell(f"⇄ {event.text}", "link", event.aside) for event in events]
+        row = row[:1] if len(set(row)) == 1 else row
+        if row != previous or row[0].aside:  # one step of DDP's own can take several collectives
+            yield (previous := row)
     yield from _ending(run, stuck)
 
 
@@ -96,17 +101,19 @@ def _cells(run: Launch, rank: int) -> list[Any]:
         if second is not None and index == second:
             cells.append(_Cell(f"▲ {event.text} ready a second time", "fault"))
             first = max(i for i in range(index) if (events[i].kind, events[i].text) == ("ready", event.text))
-            cells[first] = _Cell(f"● {event.text} ready: first mark", "error", events[first].aside)
+            cells[first] = _Cell(
+                f"● {event.text} ready{events[first].how}: first mark", "error", events[first].aside
+            )
             continue
         text, look = {
             "call": (event.text, "call"),
-            "ready": (f"● {event.text} ready", "good"),
+            "ready": (f"● {event.text} ready{event.how}", "good"),
             "again": (f"● {event.text}: another gradient", "good"),
-            "local": (f"○ {event.text}: not averaged", "warn"),
+            "local": (f"○ {event.text}: no all-reduce", "warn"),
             "waiting": (f"□ {event.text}", "warn"),
         }.get(event.kind, ("", ""))
         cells.append(_Cell(text, look, event.aside) if look else event)
-    if failure is not None and failure.how != "timeout" and not failure.lost_peer:
+    if failure and not _left_waiting(run, rank):
         cells.append(_Cell(headline(failure.type, failure.message), "error"))
     elif run.finished[rank] and run.failure:
         cells.append(_Cell("finished", "call"))
@@ -124,27 +131,30 @@ def _ending(run: Launch, stuck: bool) -> Iterator[_Row]:
                 _Cell("✓ No error" + (", and every rank has the same weights" if weights[0] else ""), "good")
             ]
         return
-    ended = [
-        finished or (failure is not None and failure.how != "timeout" and not failure.lost_peer)
-        for finished, failure in zip(run.finished, run.failures, strict=True)
-    ]
-    if not all(ended):
-        text = "waits, and no peer will come" if stuck or any(ended) else "still running at the timeout"
-        yield [_Cell() if done else _Cell(text, "error") for done in ended]
+    waiting = [_left_waiting(run, rank) for rank in range(len(run.posts))]
+    if any(waiting):
+        text = (
+            "waits for a peer that never comes"
+            if stuck or not all(waiting)
+            else "still running at the timeout"
+        )
+        yield [_Cell(text, "error") if waits else _Cell() for waits in waiting]
+
+
+def _left_waiting(run: Launch, rank: int) -> bool:
+    """Whether the rank neither finished nor failed by a fault of its own."""
+    failure = run.failures[rank]
+    return not run.finished[rank] and (failure is None or failure.how == "timeout" or failure.lost_peer)
 
 
 def _film(rows: list[_Row], ranks: int) -> Film:
     def html(cell: _Cell, alone: bool) -> str:
-        if not cell.text:
-            return ""
-        aside = line(cell.aside, style="float:right;font-weight:normal") if cell.aside else ""
-        text = line(cell.text, cell.look, "text-align:center" if alone else "overflow:hidden")
-        return text.replace("</div>", f"{aside}</div>")
+        style = "text-align:center" if alone and not cell.aside else ""
+        return cell.text and line(cell.text, cell.look, style, cell.aside)
 
     head = [line(f"rank {rank}", "head") for rank in range(ranks)]
     body = [[html(cell, len(row) == 1) for cell in row] for row in rows]
-    key = "Time runs down.  ● marked ready   ○ gradient kept on this rank   ■□ ready and missing in its bucket   ⇄ collective"
-    legend = line(key, "muted", "white-space:pre-wrap;font-size:12px;margin-top:4px")
+    legend = line(_LEGEND, "muted", "font-size:12px;margin-top:4px")
 
     def frame(number: int) -> str:
         return table([head, *reveal(body, number + 1)], [100 // ranks] * ranks) + legend

@@ -15,10 +15,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradclinic.graph.names import name_model, name_outputs
-from gradclinic.graph.nodes import walk
+from gradclinic.graph.nodes import saved_tensors, storage_of, walk
 from gradclinic.graph.read import Graph, key_of, read_graph
 
 MAX_STEPS = 200
+
+_DETACHES = (torch.Tensor.detach, torch.detach, inspect.getattr_static(torch.Tensor, "data").__get__)
+_NEARBY = 100  # nodes searched from either end of a cut
 
 
 @dataclass(frozen=True)
@@ -45,16 +48,18 @@ class _Detaches(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         inputs = [named.tensor for named in name_outputs([args, kwargs])]
-        origins = [origin for tensor in inputs for origin in self.origins.get(tensor, ())]
-        if func in (torch.Tensor.detach, torch.detach, torch.Tensor.data.__get__) and inputs[0].requires_grad:  # type: ignore[attr-defined]
-            upstream = itertools.islice(walk([inputs[0].grad_fn]), 100)
-            origins = [(key_of(inputs[0]), *map(key_of, upstream))]
-        for named in name_outputs(result) if origins else ():
-            if named.tensor.requires_grad:
-                self.cuts += [(origin, key_of(named.tensor)) for origin in origins]
-                self.origins.pop(named.tensor, None)
-            else:
-                self.origins[named.tensor] = list(dict.fromkeys(origins))
+        if func in _DETACHES and inputs[0].requires_grad:
+            upstream = itertools.islice(walk([inputs[0].grad_fn]), _NEARBY)
+            self.origins[result] = {(key_of(inputs[0]), *map(key_of, upstream))}
+            return result
+        for source in {id(tensor): tensor for tensor in inputs if tensor in self.origins}.values():
+            for named in name_outputs(result):
+                if named.tensor.requires_grad:
+                    self.cuts += [(origin, _entry(source, named.tensor)) for origin in self.origins[source]]
+                else:
+                    self.origins[named.tensor] = self.origins[source] | self.origins.get(named.tensor, set())
+            if source.requires_grad:  # it has just become a leaf, or been written to by a part of the graph
+                del self.origins[source]
         return result
 
     def read(self, model: Any, variables: Mapping[str, Any]) -> Graph:
@@ -78,12 +83,20 @@ class _Detaches(TorchFunctionMode):
         return read_graph(outputs, [*name_model(model), *inner], cuts)
 
 
+def _entry(detached: torch.Tensor, result: torch.Tensor) -> int:
+    """Where a detached value enters the graph: one call can add several nodes, and one may have saved it."""
+    memory = storage_of(detached)[0]
+    nodes = itertools.islice(walk([result.grad_fn]), _NEARBY)
+    savers = (node for node in nodes if memory and any(s.storage == memory for s in saved_tensors(node)))
+    return key_of(next(savers, result))
+
+
 def source_of(function: Callable[..., Any]) -> str:
     """The function's source, unindented."""
     if not inspect.isfunction(function) or function.__name__ == "<lambda>":
         raise TypeError(f"a step must be a function written with def, not {function!r}")
     try:
-        return textwrap.dedent(inspect.getsource(function.__code__))
+        return textwrap.dedent(inspect.getsource(function))
     except OSError:
         raise ValueError(
             f"the source of {function.__name__} is not available; define it in a cell or a file"
@@ -92,9 +105,10 @@ def source_of(function: Callable[..., Any]) -> str:
 
 def record_lines(function: Callable[[Any, Any], Any], model: Any, batch: Any) -> list[Step]:
     """Call `function(model, batch)`, and return a step for its `def` and for each statement that ran."""
-    statements = _statements(source_of(function))
+    source = source_of(function)
+    statements, text = _statements(source), source.splitlines()
     arguments = list(inspect.signature(function).bind(model, batch).arguments)
-    detaches, code = _Detaches(), function.__code__
+    detaches, code = _Detaches(), inspect.unwrap(function).__code__
     steps: list[Step] = []
     running = range(1)
     raised: dict[BaseException, list[Step]] = {}
@@ -102,10 +116,11 @@ def record_lines(function: Callable[[Any, Any], Any], model: Any, batch: Any) ->
     def on_event(frame: FrameType, event: str, detail: Any) -> Any:
         nonlocal running
         statement = statements.get(frame.f_lineno - code.co_firstlineno, running)
+        leaving_with = statement.start < running.start and text[statement.start].lstrip().startswith("with ")
         if event == "exception":
             error = (type(detail[1]).__name__, str(detail[1]))
             raised.setdefault(detail[1], [*steps, Step(running, steps[-1].graph, error)])
-        elif event == "return" or statement != running:
+        elif event == "return" or not steps or not (statement == running or leaving_with):
             if len(steps) == MAX_STEPS:
                 raise _TooLong
             # The arguments come last, so that `x` is called `x` and not `batch[0]`.
@@ -133,7 +148,7 @@ def record_lines(function: Callable[[Any, Any], Any], model: Any, batch: Any) ->
 
 def _statements(source: str) -> dict[int, range]:
     """For each line, the lines of the statement that it is part of; for a block, of its header."""
-    spans = {}
+    spans: dict[int, range] = {}
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.stmt):
             end = node.body[0].lineno - 1 if hasattr(node, "body") else node.end_lineno or 0

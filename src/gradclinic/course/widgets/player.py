@@ -77,7 +77,7 @@ def player(films: Mapping[str, Film], unit: str) -> Panel:
     show()
     buttons = [button("Start", lambda _: 1), button("Back", lambda n: n - 1), button("Next", lambda n: n + 1)]
     controls = [toggle] * (len(films) > 1) + [ipywidgets.HBox([*buttons, slider])]
-    others = ", ".join(f"“{other}”" for other in list(films)[1:])
+    others = " or ".join(f"“{other}”" for other in list(films)[1:])
     hint = "Run the cell to step through it" + (f", and to switch to {others}." if others else ".")
     still = card(line(label, "head") + first.frame(first.frames - 1) + line(hint, "muted"))
     return Panel([*controls, screen], still, "\n\n".join(f"[{k}]\n{film.text}" for k, film in films.items()))
@@ -98,10 +98,11 @@ def headline(kind: str, message: str) -> str:
     return f"{kind}: {sentence}".strip(": ")
 
 
-def line(text: str, look: str = "plain", style: str = "") -> str:
-    """One line of literal text in one of the `LOOKS`."""
-    style = ";".join(filter(None, ["padding:1px 6px", LOOKS[look], style]))
-    return f'<div style="{style}">{html.escape(str(text))}</div>'
+def line(text: str, look: str = "plain", style: str = "", aside: str = "") -> str:
+    """One line of literal text in one of the `LOOKS`, with an `aside` at its right."""
+    style = ";".join(filter(None, ["padding:1px 6px;overflow:hidden", LOOKS[look], style]))
+    aside = aside and f' <span style="float:right;font-weight:normal">{html.escape(aside)}</span>'
+    return f'<div style="{style}">{html.escape(str(text))}{aside}</div>'
 
 
 def table(rows: Iterable[Sequence[str]], widths: Sequence[int]) -> str:
@@ -115,7 +116,8 @@ def table(rows: Iterable[Sequence[str]], widths: Sequence[int]) -> str:
             style = f"width:{width}%;padding:1px 3px;text-align:left;vertical-align:top;line-height:1.45"
             body += f'<td colspan="{span}" style="{style}">{cell}</td>'
         body += "</tr>"
-    return f'<table style="width:100%;margin:0;color:#1f2328;font-size:13px;border-collapse:collapse">{body}</table>'
+    style = "width:100%;margin:0;color:#1f2328;font-size:13px;border-collapse:collapse;table-layout:fixed"
+    return f'<table style="{style}">{body}</table>'
 
 
 def reveal(rows: Sequence[Sequence[str]], shown: int) -> list[Sequence[str]]:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import pickle
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,6 +19,9 @@ from gradclinic.graph.nodes import walk
 from gradclinic.ranks import post
 from gradclinic.ranks.frames import is_users
 
+_START = "DDP starts: every rank gets rank 0's weights"
+_ORDER = "broadcast of the new bucket order"
+
 
 @dataclass(frozen=True)
 class Event:
@@ -30,6 +34,7 @@ class Event:
     kind: str
     text: str
     aside: str = ""
+    how: str = ""
     match: Any = None  # what must be equal on every rank: a collective's op and size, or the weights
 
 
@@ -38,6 +43,7 @@ class _Reducer:
     """Follows the state of one DDP's reducer, which torch keeps in C++."""
 
     ddp: DistributedDataParallel
+    names: dict[Any, str]
     buckets: list[list[str]] = field(default_factory=list)
     listening: bool = False  # from a forward that syncs, until the reduction finishes
     why_not: str = "no DDP forward came first"
@@ -50,7 +56,7 @@ class _Reducer:
         kind = "again" if name in self.ready else "ready"
         self.ready.add(name)
         filled = "".join("■" if each in self.ready else "□" for each in bucket)
-        post(Event(kind, name, f"{how}bucket {number} {filled}"))
+        post(Event(kind, name, f"bucket {number} {filled}", how))
 
 
 class _Recorder:
@@ -64,8 +70,8 @@ class _Recorder:
     def install(self) -> None:
         _wrap(DistributedDataParallel, "__init__", self.construct)
         _wrap(DistributedDataParallel, "forward", self.forward)
-        _wrap(DistributedDataParallel, _torch.DDP_PRE_FORWARD, self.labelled("the new bucket order"))
-        _wrap(DistributedDataParallel, _torch.DDP_SYNC_BUFFERS, self.labelled("rank 0's buffers"))
+        _wrap(DistributedDataParallel, _torch.DDP_PRE_FORWARD, self.labelled(_ORDER))
+        _wrap(DistributedDataParallel, _torch.DDP_SYNC_BUFFERS, self.labelled("broadcast of the buffers"))
         _wrap(torch.autograd, "backward", self.backward)
         register_optimizer_step_post_hook(lambda *_: post(Event("call", "optimizer step", _users_line())))
 
@@ -81,8 +87,10 @@ class _Recorder:
 
     def construct(self, original: Callable[..., Any], ddp: Any, *args: Any, **kwargs: Any) -> None:
         self.labelled(_START)(original, ddp, *args, **kwargs)
-        self.reducers.append(reducer := _Reducer(ddp))
-        for name, parameter in ddp.module.named_parameters():
+        prefix = f"DDP {len(self.reducers) + 1}: " if self.reducers else ""
+        names = {parameter: prefix + name for name, parameter in ddp.module.named_parameters()}
+        self.reducers.append(reducer := _Reducer(ddp, names))
+        for parameter, name in names.items():
             if parameter.requires_grad:
                 self.nodes.append(torch.autograd.graph.get_gradient_edge(parameter).node)
                 self.nodes[-1].register_prehook(functools.partial(self.gradient, reducer, name))
@@ -94,12 +102,12 @@ class _Recorder:
         post(Event("call", f"forward{manner}", _users_line()))
         output = original(ddp, *args, **kwargs)
         if syncs and tracked:
-            names = {parameter: name for name, parameter in ddp.module.named_parameters()}
+            names = reducer.names
             reducer.buckets = [[names[each] for each in bucket] for bucket in _torch.ddp_buckets(ddp)]
             reducer.listening, reducer.ready, reducer.sent = True, set(), 0
             if ddp.find_unused_parameters and not ddp.static_graph:
                 nodes = walk(named.tensor.grad_fn for named in name_outputs(output))
-                used = {names.get(getattr(node, "variable", None)) for node in nodes}  # type: ignore[arg-type]
+                used = {names.get(getattr(node, "variable", None)) for node in nodes}
                 reducer.unused = [name for bucket in reducer.buckets for name in bucket if name not in used]
         elif tracked:
             reducer.why_not = "no_sync"
@@ -128,29 +136,30 @@ class _Recorder:
             post(Event("local", name, reducer.why_not))
             return
         while reducer.unused:
-            reducer.mark(reducer.unused.pop(0), "as unused, ")
+            reducer.mark(reducer.unused.pop(0), ", as unused")
         reducer.mark(name)
 
     def collective(self, op: str, tensors: list[torch.Tensor]) -> None:
         match = (op, [(tensor.numel(), str(tensor.dtype)) for tensor in tensors])
         reducer = self.marking if self.backwards and op == "all-reduce" else None
+        aside = ""
         if self.purpose:
-            text = _START if self.purpose == _START else f"{op} of {self.purpose}"
+            text = "all-reduce for join()" if (self.purpose, op) == (_ORDER, "all-reduce") else self.purpose
         elif reducer and reducer.listening and not tensors[0].is_floating_point():
             text = "all-reduce of which parameters were used"
         elif reducer and reducer.listening and reducer.sent < len(reducer.buckets):
             text = f"all-reduce of bucket {reducer.sent}"
             reducer.sent += 1
         else:
-            text = f"{op}: {_users_line()}"
-        post(Event("collective", text, match=match))
+            text, aside = op, _users_line()
+        post(Event("collective", text, aside, match=match))
 
     def weights(self) -> dict[str, str]:
-        parameters = [named for reducer in self.reducers for named in reducer.ddp.module.named_parameters()]
-        return {name: hashlib.sha256(repr(value.tolist()).encode()).hexdigest() for name, value in parameters}
-
-
-_START = "DDP starts: every rank gets rank 0's weights"
+        digests = {}
+        for reducer in self.reducers:
+            for parameter, name in reducer.names.items():
+                digests[name] = hashlib.sha256(pickle.dumps(parameter.tolist())).hexdigest()
+        return digests
 
 
 def record_rank(function: Callable[[int], Any], rank: int) -> None:
@@ -169,4 +178,5 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def _users_line() -> str:
-    return next((f.line or "" for f in reversed(traceback.extract_stack()) if is_users(f.filename)), "")
+    text = next((f.line or "" for f in reversed(traceback.extract_stack()) if is_users(f.filename)), "")
+    return text if len(text) <= 48 else f"{text[:47]}…"

@@ -1,5 +1,6 @@
 """A module beside its DataParallel replicas, with the attributes that each holds, call by call."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,7 +49,7 @@ class _Watched(DataParallel):
 def replicas(
     make_module: Callable[[], nn.Module], calls: Mapping[str, tuple[Any, ...]], replicas: int = 2
 ) -> Panel:
-    """Make `calls` in order on one `DataParallel(make_module())`, and show who holds what, up to any error."""
+    """Make `calls` in order on one `DataParallel(make_module())`, and show who holds what."""
     if isinstance(make_module, nn.Module) or not callable(make_module):
         raise TypeError("make_module must be a class or function that returns a fresh module")
     if not (isinstance(calls, Mapping) and calls and all(isinstance(args, tuple) for args in calls.values())):
@@ -58,14 +59,15 @@ def replicas(
         raise ValueError("replicas must be 2 or more: with 1, DataParallel calls the module itself")
     stages = _stages(wrapper, calls)
     head = ["", *(line(name, "head") for name in ["original", *(f"replica {n}" for n in range(replicas))])]
-    rows = [
-        [line(stage.title, stage.look), *("".join(line(*each) for each in lines) for lines in stage.columns)]
-        for stage in stages
-    ]
-    widths = [16, *[84 // (replicas + 1)] * (replicas + 1)]
-    legend = line(
-        "+ set or changed by this forward   × lost with its replica", "muted", "white-space:pre-wrap"
-    )
+    rows = []
+    for stage in stages:
+        cells = [
+            line(stage.title, stage.look),
+            *("".join(line(*x) for x in lines) for lines in stage.columns),
+        ]
+        rows.append([f'<div style="margin:3px 0">{cell}</div>' for cell in cells])
+    widths = [13, *[87 // (replicas + 1)] * (replicas + 1)]
+    legend = line("+ set by this forward · × lost with its replica", "muted") + line(wrapper.mode, "muted")
     text = "\n".join(
         " | ".join([stage.title, *("; ".join(text for text, _ in lines) for lines in stage.columns)])
         for stage in stages
@@ -89,17 +91,8 @@ def _stages(wrapper: _Watched, calls: Mapping[str, tuple[Any, ...]]) -> list[_St
             error = headline(type(raised).__name__, message)
         end = _state(module, module)
         idle = [[("not made: no input for it", "muted")]] * (len(wrapper.device_ids) - len(wrapper.after))
-        weights = [
-            size,
-            *("the same weights, shared" if same else "a copy of the weights" for same in wrapper.sharing),
-        ]
-
-        def columns(old: list[_State], new: list[_State], weights: list[str] = weights) -> list[_Lines]:
-            return [
-                [(w, "link"), *_listed(*states, initial)]
-                for w, *states in zip(weights, old, new, strict=False)
-            ]
-
+        shares = ("the same weights, shared" if same else "a copy of the weights" for same in wrapper.sharing)
+        columns = functools.partial(_columns, [size, *shares], initial)
         before, after = [start, *wrapper.before], [end, *wrapper.after]
         stages.append(_Stage(str(label), "call"))
         stages.append(_Stage("1. replicate", columns=(*columns(before, before), *idle)))
@@ -115,13 +108,17 @@ def _stages(wrapper: _Watched, calls: Mapping[str, tuple[Any, ...]]) -> list[_St
     return [*stages, _Stage("✓ Every call returned.", "good")]
 
 
-def _listed(old: _State, new: _State, initial: _State) -> _Lines:
-    """The module's own attributes, and those of its submodules that are no longer as they were made."""
-    return [
-        (f"{name} = {value[0]}", "plain") if old.get(name) == value else (f"+ {name} = {value[0]}", "new")
-        for name, value in new.items()
-        if "." not in name or initial.get(name) != value
-    ]
+def _columns(weights: list[str], initial: _State, before: list[_State], after: list[_State]) -> list[_Lines]:
+    """Each module's own attributes, and those of its submodules that are no longer as they were made."""
+    columns = []
+    for heading, old, new in zip(weights, before, after, strict=False):
+        lines = [
+            (f"{name} = {value[0]}", "plain") if old.get(name) == value else (f"+ {name} = {value[0]}", "new")
+            for name, value in new.items()
+            if "." not in name or initial.get(name) != value
+        ]
+        columns.append([(heading, "link"), *(lines or [("no other attributes", "muted")])])
+    return columns
 
 
 def _state(module: nn.Module, original: nn.Module) -> _State:

@@ -10,13 +10,11 @@ from gradclinic.graph.fold import fold
 from gradclinic.graph.picture import picture_of
 from gradclinic.graph.words import count, transcript
 
-_CODE = "font-family:monospace;font-size:12px;white-space:pre-wrap;padding-left:34px;text-indent:-30px"
-
 
 def step_through(
     variants: Mapping[str, Callable[[Any, Any], Any]], setup: Callable[[], tuple[Any, Any]]
 ) -> Panel:
-    """Run each `step(model, batch)` on a fresh `setup()`, and show its graph line by line, up to any error."""
+    """Run each `step(model, batch)` on a fresh `setup()`, and show its graph line by line."""
     check_functions(variants)
     films = {}
     for label, function in variants.items():
@@ -28,16 +26,19 @@ def step_through(
 
 
 def _film(source: list[str], steps: list[Step]) -> Film:
-    changes = [(set(), "Nothing has run yet."), *itertools.starmap(_change, itertools.pairwise(steps))]
+    changes: list[tuple[set[int], str]] = [
+        (set(), "Nothing has run yet."),
+        *itertools.starmap(_change, itertools.pairwise(steps)),
+    ]
 
     def frame(number: int) -> str:
         step, (changed, caption) = steps[number], changes[number]
-        mark, look = ("▲", "fault") if step.error else ("►", "new")
+        look = "fault" if step.error else "new"
         ran = {index for earlier in steps[: number + 1] for index in earlier.lines}
         listing = "".join(
-            line(f"{mark if index == step.lines[0] else ' '} {text}", look, _CODE)
+            _code(text, look, "◄" if index == step.lines[-1] else "")
             if index in step.lines
-            else line(f"  {text}", "plain" if index in ran else "muted", _CODE)
+            else _code(text, "plain" if index in ran else "muted", "")
             for index, text in enumerate(source)
         )
         listing += line(caption, "error" if step.error else "call", "margin-top:8px;padding:4px 6px")
@@ -45,14 +46,22 @@ def _film(source: list[str], steps: list[Step]) -> Film:
             listing += line("The graph is drawn as this line found it.", "muted")
         elif number == len(steps) - 1:
             listing += line("✓ The step ran to its end.", "good", "margin-top:4px;padding:4px 6px")
-        if not step.graph.nodes:
-            return table([[listing, line("No graph yet.", "muted")]], [44, 56])
-        return table([[listing, picture_of(fold(step.graph, compact=True), changed)._repr_html_()]], [44, 56])
+        graph = line("No graph yet.", "muted", "text-align:center")
+        if step.graph.nodes:
+            graph = picture_of(fold(step.graph, compact=True), changed)._repr_html_()
+        return table([[listing, graph]], [48, 52])
 
     story = [
         f"{source[step.lines[0]].strip()}  # {text}" for step, (_, text) in zip(steps, changes, strict=True)
     ]
     return Film(len(steps), frame, "\n".join([*story[1:], transcript(fold(steps[-1].graph, compact=True))]))
+
+
+def _code(text: str, look: str, mark: str) -> str:
+    """A line of source, indented by half as much to save room. What wraps hangs under it."""
+    indent = min(len(text) - len(text.lstrip()), 16) * 3
+    style = f"font-family:monospace;font-size:12px;padding-left:{indent + 22}px;text-indent:-16px"
+    return line(f"{text.strip()} {mark}".strip() or "\N{NO-BREAK SPACE}", look, style)
 
 
 def _change(before: Step, after: Step) -> tuple[set[int], str]:
@@ -62,6 +71,7 @@ def _change(before: Step, after: Step) -> tuple[set[int], str]:
     old = {node.key: node for node in before.graph.nodes if node.kind in ("op", "leaf")}
     now = [node for node in after.graph.nodes if node.kind in ("op", "leaf")]
     added = [node.key for node in now if node.key not in old and node.kind == "op"]
+    dropped = sum(node.kind == "op" for node in old.values()) + len(added) - sum(n.kind == "op" for n in now)
     written = [node.key for node in now if node.version != old.get(node.key, node).version]
     turned: dict[str, list[int]] = {"freed": [], "stale": []}
     for node in now:
@@ -71,12 +81,11 @@ def _change(before: Step, after: Step) -> tuple[set[int], str]:
                 turned[saved.state].append(node.key)
     effects = [
         (added, f"added {count(len(added), 'node')}"),
+        (dropped, f"let go of {count(dropped, 'node')}"),
         (len(after.graph.cuts) > len(before.graph.cuts), "cut the graph with a detach"),
         (turned["freed"], f"freed {count(len(turned['freed']), 'saved tensor')}"),
         (written, f"wrote to {count(len(written), 'leaf', 'leaves')} in place"),
         (turned["stale"], f"made {count(len(turned['stale']), 'saved tensor')} stale"),
     ]
-    sentence = (
-        " and ".join(text for happened, text in effects if happened) or "added, freed and overwrote nothing"
-    )
+    sentence = " and ".join(text for happened, text in effects if happened) or "left the graph as it was"
     return {*added, *written, *turned["freed"], *turned["stale"]}, f"This line {sentence}."

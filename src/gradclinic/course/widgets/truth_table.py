@@ -17,7 +17,7 @@ MAX_SWITCHES = 5
 def switches(
     fn: Callable[..., Any], switches: Mapping[str, str], ranks: int = 2, timeout: float = 30
 ) -> Panel:
-    """Run `fn(rank, **{keyword: bool})` on real CPU ranks for every setting of `switches` (keyword -> label)."""
+    """Run `fn(rank, **{keyword: bool})` on CPU ranks for every setting of `switches`, keyword -> label."""
     if not (isinstance(switches, Mapping) and 1 <= len(switches) <= MAX_SWITCHES):
         raise ValueError(f"switches must be a dict from keyword to label, with 1 to {MAX_SWITCHES} entries")
     try:
@@ -32,12 +32,13 @@ def switches(
     def picture(chosen: tuple[bool, ...] | None) -> str:
         rows = [["", *(line(label, "head") for label in switches.values()), line("outcome", "head")]]
         for setting, (text, look) in outcomes.items():
-            cells = [line("■ on", "link") if on else line("□ off", "muted") for on in setting]
-            row = [line("►", "new") if setting == chosen else "", *cells, line(text, look)]
-            rows.append(
-                row if chosen in (None, setting) else [f'<div style="opacity:0.55">{c}</div>' for c in row]
-            )
-        return table(rows, [3, *[54 // len(switches)] * len(switches), 43])
+            cells = [
+                line("■ on", "link") if on else line("□ off", "call", "font-weight:normal") for on in setting
+            ]
+            row = [line("►" if setting == chosen else ""), *cells, line(text, look)]
+            edge = "2px solid #1f2328" if setting == chosen else "2px solid white"
+            rows.append([f'<div style="border-top:{edge};border-bottom:{edge}">{cell}</div>' for cell in row])
+        return table(rows, [4, *[54 // len(switches)] * len(switches), 42])
 
     layout = {"width": "auto"}
     boxes = [
@@ -47,7 +48,11 @@ def switches(
     screen = ipywidgets.HTML()
 
     def show(_: Any = None) -> None:
-        screen.value = card(picture(tuple(box.value for box in boxes)))
+        setting = tuple(box.value for box in boxes)
+        verdict = line(
+            *outcomes[setting], style="font-size:15px;padding:8px;margin-bottom:8px;min-height:44px"
+        )
+        screen.value = card(verdict + picture(setting))
 
     for box in boxes:
         box.observe(show, "value")
@@ -66,5 +71,5 @@ def _outcome(run: Launch) -> tuple[str, str]:
         return f"▲ {headline(run.failure.type, run.failure.message)}", "fault"
     values = ["no error" if value is None else str(value) for value in run.values]
     if len(set(values)) == 1:
-        return f"✓ {values[0]}", "good"
+        return (f"✓ {values[0]}", "good") if run.values[0] is None else (values[0], "call")
     return "≠ " + "; ".join(f"rank {rank}: {value}" for rank, value in enumerate(values)), "warn"
