@@ -4,9 +4,10 @@ from typing import Any
 
 from gradclinic.explain import explain
 from gradclinic.graph import draw
+from gradclinic.ranks import run_ranks
 from gradclinic.replicas import DataParallel
 
-__all__ = ["DataParallel", "draw", "explain"]
+__all__ = ["DataParallel", "draw", "explain", "run_ranks"]
 
 
 def load_ipython_extension(ipython: Any) -> None:

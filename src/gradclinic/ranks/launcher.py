@@ -1,0 +1,238 @@
+"""Run a function on fresh ranks, and watch them until the run has ended one way or another."""
+
+import functools
+import math
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from gradclinic.ranks import link, machine, native, parcel
+from gradclinic.ranks.frames import Frame
+from gradclinic.ranks.outcome import SIMULTANEOUS_SECONDS, Failure, Launch, Output, first_failure, whereabouts
+from gradclinic.ranks.worker import Job
+
+T = TypeVar("T")
+
+_START_SECONDS = 120.0  # for imports and joining the group, which `timeout` does not count
+_SETTLE_SECONDS = 1.5  # after a failure, for the other ranks to reach their own end
+_SCRIPT_EXIT_SECONDS = 1.0  # a finished script exits, as under torchrun, so that no peer waits for ever
+_QUIET_SECONDS = 15.0  # without a post, before `give_up` is asked
+_OUTPUT_LIMIT = 200_000  # characters a rank; a picture or table counts as a thousand
+
+
+def run_ranks(
+    fn: Callable[[int], T], ranks: int = 2, timeout: float | None = 60, *, backend: str | None = None
+) -> list[T]:
+    """Call `fn(rank)` in `ranks` fresh processes that form a process group, and return their results.
+
+    `fn` and what it uses are copied to each rank; tensors in the results come back on the CPU. The backend is
+    NCCL if there is a GPU for each rank and gloo otherwise, and `gradclinic.ranks.rank_device()` gives `fn`
+    its device. If a rank raises or dies, or `timeout` seconds pass, this raises `RankError`.
+    """
+    result = launch(fn, ranks, timeout, backend)
+    result.raise_failure()
+    return result.values
+
+
+def launch(
+    fn: Callable[[int], Any],
+    ranks: int = 2,
+    timeout: float | None = 60,
+    backend: str | None = None,
+    join_group: bool = True,
+    on_output: Callable[[Output], None] | None = None,
+    on_tick: Callable[[], None] | None = None,
+    give_up: Callable[[list[list[Any]]], bool] | None = None,
+) -> Launch:
+    """Like `run_ranks`, but return the whole record of the run and leave a rank's failure in it.
+
+    With `join_group=False` only torchrun's variables are set, and `fn` calls `init_process_group` itself.
+    `on_output` takes the ranks' output in place of this process's streams. `on_tick` is called at least ten
+    times a second while they run. `give_up(posts)` is asked whenever the posts dry up; True ends the run as a hang.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function that takes the rank, not {type(fn).__name__}")
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}")
+    backend = machine.choose_backend(ranks, backend)
+    function = parcel.pack(fn, f"`{fn.__name__}`" if hasattr(fn, "__name__") else "")
+    machine.check_memory(ranks, len(function))
+    interface = _loopback_interface()
+    environment = {**link.environment(), "GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+    job = Job(function, ranks, backend, join_group, environment, os.getcwd(), sys.path, sys.argv)
+    echo = _Echo()
+    watch = _Watch(job, timeout or math.inf, on_output or echo, on_tick or (lambda: None), give_up)
+    with link.borrow() as server:
+        watch.run(server)
+    echo.finish()
+    return watch.result()
+
+
+class _Watch:
+    """The launcher's knowledge of one run, built from the server's events."""
+
+    def __init__(
+        self,
+        job: Job,
+        timeout: float,
+        on_output: Callable[[Output], None],
+        on_tick: Callable[[], None],
+        give_up: Callable[[list[list[Any]]], bool] | None,
+    ) -> None:
+        self.job, self.timeout, self.on_output, self.on_tick = job, timeout, on_output, on_tick
+        self.ranks = range(job.ranks)
+        self.starting = job.ranks
+        self.deadline = time.monotonic() + _START_SECONDS
+        self.give_up, self.ask_at = give_up, math.inf
+        self.stopping = self.gave_up = False
+        self.values: dict[int, bytes] = {}
+        self.failures: dict[int, tuple[float, Failure]] = {}
+        self.release_at: dict[int, float] = {}
+        self.posts: list[list[Any]] = [[] for _ in self.ranks]
+        self.standing: list[tuple[Frame, ...]] = [() for _ in self.ranks]
+        self.shown = [0 for _ in self.ranks]
+
+    def unfinished(self) -> list[int]:
+        return [rank for rank in self.ranks if rank not in self.values and rank not in self.failures]
+
+    def run(self, server: link.Link) -> None:
+        while not server.ready:
+            if time.monotonic() > self.deadline:
+                raise RuntimeError(f"torch did not load in a new process within {_START_SECONDS:g} s")
+            server.ready = server.receive(0.1) is not None
+            self.on_tick()
+        server.busy = True
+        server.send("start", self.job)
+        try:
+            while self.unfinished() and not self.gave_up and (now := time.monotonic()) < self.deadline:
+                for rank in [rank for rank, when in self.release_at.items() if when <= now]:
+                    del self.release_at[rank]
+                    server.send("release", rank)
+                if event := server.receive(min(now + 0.1, self.deadline, *self.release_at.values()) - now):
+                    self.handle(*event)
+                elif self.give_up and now > self.ask_at:
+                    self.ask_at, self.gave_up = math.inf, self.give_up(self.posts)
+                self.on_tick()
+        except KeyboardInterrupt as interrupt:
+            self.stop(server)
+            interrupt.add_note(whereabouts(self.standing, [rank in self.values for rank in self.ranks]))
+            raise
+        self.stop(server)
+
+    def stop(self, server: link.Link) -> None:
+        self.stopping = True
+        server.send("stop", self.unfinished())
+        while (event := server.receive(10)) is not None:
+            if event[0] == "stopped":
+                server.busy = False
+                return
+            self.handle(*event)
+
+    def handle(self, kind: str, rank: int, *details: Any) -> None:
+        now = time.monotonic()
+        if kind == "output":
+            self.show(Output(rank, *details))
+        elif kind == "post":
+            self.posts[rank].append(_unpack(details[0], rank))
+            self.ask_at = now + _QUIET_SECONDS
+        elif kind == "exited":
+            text, stack = native.split(details[1])
+            self.standing[rank] = self.standing[rank] or stack
+            if rank in self.unfinished() and not self.stopping:
+                self.fail(native.crash(rank, details[0], text))
+            elif text:
+                self.show(Output(rank, "stderr", text))
+        elif kind == "raised":
+            self.standing[rank] = details[1]
+            if not self.stopping:
+                self.fail(details[0])
+                # For a moment its connections stay open, so that a peer with the same fault gets there too.
+                self.release_at[rank] = now + SIMULTANEOUS_SECONDS
+        elif kind == "returned":
+            self.values[rank] = details[0]
+            if not self.job.join_group:
+                self.release_at[rank] = now + _SCRIPT_EXIT_SECONDS
+        elif kind == "running":
+            self.starting -= 1
+            if not self.starting and not self.failures:
+                self.deadline = now + self.timeout
+
+    def fail(self, failure: Failure) -> None:
+        now = time.monotonic()
+        if not self.failures:
+            self.deadline = now + _SETTLE_SECONDS
+        self.failures[failure.rank] = (now, failure)
+
+    def show(self, output: Output) -> None:
+        rank, data = output.rank, output.data
+        room = _OUTPUT_LIMIT - self.shown[rank]
+        if output.kind == "result":
+            self.on_output(output)
+        elif room >= 0:
+            is_text = isinstance(data, str)
+            redraw = is_text and "\r" in data and "\n" not in data  # a progress bar takes no more room
+            self.shown[rank] += 0 if redraw else len(data) if is_text else 1000
+            self.on_output(Output(rank, output.kind, data[:room] if is_text else data))
+            if self.shown[rank] > _OUTPUT_LIMIT:
+                notice = f"\n[output cut short: a rank may show {_OUTPUT_LIMIT:,} characters]\n"
+                self.on_output(Output(rank, output.kind if is_text else "stdout", notice))
+
+    def result(self) -> Launch:
+        failure = None
+        if self.failures:
+            failure = first_failure(list(self.failures.values()), self.standing)
+        elif stuck := self.unfinished():
+            when = f"while starting, after {_START_SECONDS:g}" if self.starting else f"after {self.timeout:g}"
+            failure = Failure(
+                stuck[0], "timeout", "", "the ranks hang" if self.gave_up else f"timed out {when} s"
+            )
+        return Launch(
+            backend=self.job.backend,
+            values=[_unpack(self.values[rank], rank) if rank in self.values else None for rank in self.ranks],
+            posts=self.posts,
+            standing=self.standing,
+            finished=[rank in self.values for rank in self.ranks],
+            failures=[self.failures[rank][1] if rank in self.failures else None for rank in self.ranks],
+            failure=failure,
+        )
+
+
+def _unpack(data: bytes, rank: int) -> Any:
+    try:
+        return parcel.unpack(data, torch.device("cpu"))
+    except Exception as error:
+        raise parcel.CannotSend(f"what rank {rank} sent back cannot be rebuilt here: {error}") from error
+
+
+class _Echo:
+    """Print the ranks' text on this process's streams, in whole lines so that ranks don't garble each other."""
+
+    def __init__(self) -> None:
+        self.partial: dict[tuple[int, str], str] = {}
+
+    def __call__(self, output: Output) -> None:
+        if isinstance(output.data, str):
+            text = self.partial.pop((output.rank, output.kind), "") + output.data
+            end = max(text.rfind("\n"), text.rfind("\r")) + 1
+            self.partial[output.rank, output.kind] = text[end:]
+            if end:
+                print(text[:end], end="", file=getattr(sys, output.kind), flush=True)
+
+    def finish(self) -> None:
+        for (_, kind), text in sorted(self.partial.items()):
+            if text:
+                print(text, file=getattr(sys, kind), flush=True)
+
+
+@functools.cache
+def _loopback_interface() -> str:
+    import psutil
+
+    interfaces = psutil.net_if_addrs().items()
+    return next(
+        (name for name, entries in interfaces if any(e.address == "127.0.0.1" for e in entries)), "lo"
+    )

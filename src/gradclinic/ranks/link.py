@@ -1,0 +1,152 @@
+"""The launcher's end of the connection to a fork server, and the servers kept warm between launches."""
+
+import atexit
+import contextlib
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import IO, Any
+
+# The defaults come first so that the user's own settings win. One thread a rank is torchrun's default too.
+_DEFAULTS = {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
+_READ_AT_IMPORT = ("TORCH_", "PYTORCH_", "OMP_", "MKL_", "CUDA_VISIBLE_DEVICES", "PYTHONHASHSEED")
+
+
+def python_command(module: str) -> list[str]:
+    """Run `module.main(channel)` in a new interpreter, where stray prints cannot reach the channel."""
+    setup = "import os, sys; channel = os.dup(1); os.dup2(2, 1); sys.path[:] = sys.argv[1:]"
+    return [sys.executable, "-c", f"{setup}; from {module} import main; main(channel)", *map(str, sys.path)]
+
+
+def environment() -> dict[str, str]:
+    """The environment that ranks start from."""
+    return {**_DEFAULTS, **os.environ}
+
+
+def write(stream: IO[bytes], message: Any) -> None:
+    """Send one message down a pipe."""
+    pickle.dump(message, stream, pickle.HIGHEST_PROTOCOL)
+    stream.flush()
+
+
+def read_all(stream: IO[bytes]) -> Iterator[Any]:
+    """Yield messages until the other end closes or dies, perhaps in the middle of one."""
+    with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+        while True:
+            yield pickle.load(stream)
+
+
+class Link:
+    """A running fork server. It serves one launch at a time, and exits when this end is closed."""
+
+    def __init__(self) -> None:
+        self.settings = _import_time_settings()
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the link)
+        self.process = subprocess.Popen(
+            python_command("gradclinic.ranks.server"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+            # Asking NVML whether there is a GPU leaves CUDA untouched, which keeps forking safe.
+            env={**environment(), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
+            # An interrupt is for the launcher, which then stops the ranks in good order.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        assert self.process.stdin and self.process.stdout
+        self.commands, self.replies = self.process.stdin, self.process.stdout
+        self.ready = self.busy = self.closed = False
+        # A thread reads, so that an interrupt never lands inside a message. The bound slows a flood of prints.
+        self.events: queue.Queue[tuple[Any, ...]] = queue.Queue(256)
+        threading.Thread(target=self._read, name="gradclinic-ranks", daemon=True).start()
+        _links.add(self)
+
+    def _read(self) -> None:
+        with self.replies:
+            for event in read_all(self.replies):
+                if not self.closed:
+                    self.events.put(event)
+        self.events.put(("lost",))
+
+    def send(self, *command: Any) -> None:
+        with contextlib.suppress(BrokenPipeError):  # `receive` reports it
+            write(self.commands, command)
+
+    def receive(self, seconds: float) -> tuple[Any, ...] | None:
+        """The next event, or None if there is none in time."""
+        try:
+            event = self.events.get(timeout=max(seconds, 0))
+        except queue.Empty:
+            return None
+        if event[0] == "lost":
+            self.log.seek(0)
+            said = self.log.read().decode(errors="replace")[-2000:]
+            raise RuntimeError(f"the process that starts the ranks died; the next launch replaces it\n{said}")
+        return event
+
+    def close(self) -> None:
+        """End the server and whatever ranks it has."""
+        self.closed = True
+        _links.discard(self)
+        while not self.events.empty():
+            self.events.get()
+        if not self.busy:
+            self.process.kill()
+        with contextlib.suppress(OSError):
+            self.commands.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(5)
+        self.log.close()
+
+
+_links: set[Link] = set()
+_idle: list[Link] = []
+
+
+@contextlib.contextmanager
+def borrow() -> Iterator[Link]:
+    """Lend a warm server, or a new one. One that is handed back in the middle of a launch is closed."""
+    try:
+        link = _idle.pop()
+    except IndexError:
+        link = Link()
+    if link.process.poll() is not None or link.settings != _import_time_settings():
+        link.close()
+        link = Link()
+    try:
+        yield link
+    finally:
+        if link.busy or _idle:
+            link.close()
+        else:
+            _idle.append(link)
+
+
+@atexit.register
+def shut_down() -> None:
+    """Close every server."""
+    _idle.clear()
+    for link in list(_links):
+        link.close()
+
+
+def _import_time_settings() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_IMPORT)}
+
+
+def _disown() -> None:
+    # A fork of the launcher (a DataLoader worker, say) must not hold a server open or talk over its parent.
+    for link in _links:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), link.commands.fileno())
+    _links.clear()
+    _idle.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)

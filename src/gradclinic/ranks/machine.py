@@ -1,0 +1,64 @@
+"""Decide what this machine can run: the backend, the devices, and how many ranks fit in memory."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+# What an idle rank adds. A forked one shares torch's pages with the server; a spawned one shares few.
+_RANK_BYTES = (64 if hasattr(os, "fork") else 256) * 2**20
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def choose_backend(ranks: int, requested: str | None) -> str:
+    """NCCL when each rank can have a GPU of its own, otherwise gloo; refuse a request that cannot work."""
+    if isinstance(ranks, bool) or not isinstance(ranks, int) or ranks < 1:
+        raise ValueError(f"ranks must be a whole number, 1 or more, not {ranks!r}")
+    if requested not in (None, "gloo", "nccl"):
+        raise ValueError(f"backend must be 'gloo' or 'nccl', not {requested!r}")
+    if not dist.is_available():
+        raise ValueError("this build of torch has no torch.distributed")
+    if requested == "gloo":
+        return "gloo"
+    gpus = torch.cuda.device_count()  # honours CUDA_VISIBLE_DEVICES
+    if gpus < ranks:
+        obstacle = f"needs one GPU per rank: {ranks} wanted, {gpus} visible"
+    elif not (dist.is_nccl_available() and torch.cuda.is_available()):
+        obstacle = "is not usable with this build of torch and this driver"
+    else:
+        return "nccl"
+    if requested == "nccl":
+        raise ValueError(f"the nccl backend {obstacle}. Use gloo to run on the CPU.")
+    return "gloo"
+
+
+def device_of(rank: int, backend: str) -> torch.device:
+    """The device of a rank; the index counts visible GPUs."""
+    return torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
+
+
+def check_memory(ranks: int, parcel_bytes: int) -> None:
+    """Refuse at once what would otherwise end with the system killing a process of its choice."""
+    each, free = _RANK_BYTES + parcel_bytes, free_memory()
+    if ranks * each > free:
+        raise ValueError(
+            f"not enough memory: {ranks} ranks need about {ranks * each >> 20:,} MB and {free >> 20:,} MB "
+            f"is free, which is room for {free // each}"
+        )
+
+
+def free_memory() -> int:
+    """Bytes to spare, within a container's limit (Binder has one) as well as the machine's."""
+    import psutil
+
+    free = psutil.virtual_memory().available
+    for limit, stat, used in (
+        ("memory.max", "memory.stat", "anon"),
+        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+    ):
+        with contextlib.suppress(OSError, ValueError, KeyError):  # another cgroup version, or no limit
+            counters = dict(line.split() for line in (_CGROUP / stat).read_text().splitlines())
+            free = min(free, int((_CGROUP / limit).read_text()) - int(counters[used]))
+    return max(free, 0)

@@ -1,0 +1,146 @@
+"""What a launch produced, which rank's failure came first, and how to say so."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gradclinic.ranks.frames import Frame, is_users, quote
+
+# Failures this close together have no meaningful order.
+SIMULTANEOUS_SECONDS = 0.25
+
+_PEER_IS_GONE = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|remote process exited|ncclRemoteError"
+    r"|gloo.*(Broken pipe|Connection refused|Socket (unexpectedly )?closed|(Read|Write) error)"
+    r"|Gloo connectFullMesh failed|failed to pass monitoredBarrier.*Connection",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Output:
+    """Something a rank showed: text, or for "display" and "result" a MIME bundle and its metadata."""
+
+    rank: int
+    kind: Literal["stdout", "stderr", "display", "result"]
+    data: Any
+
+
+@dataclass(frozen=True)
+class Failure:
+    """How one rank ended badly. `type` is the exception's name, and is empty when there was none."""
+
+    rank: int
+    how: Literal["raised", "aborted", "killed", "timeout"]
+    type: str
+    message: str
+    traceback: str = ""
+
+    @property
+    def lost_peer(self) -> bool:
+        """Whether this is only the echo of another rank's going away."""
+        from_torch = self.type == "RuntimeError" or self.type.startswith("Dist")
+        return from_torch and bool(_PEER_IS_GONE.search(self.message))
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The record of one run. Each list has one entry per rank; `failures` holds None for a rank with none."""
+
+    backend: str
+    values: list[Any]
+    posts: list[list[Any]]
+    standing: list[tuple[Frame, ...]]
+    finished: list[bool]
+    failures: list[Failure | None]
+    failure: Failure | None
+
+    def raise_failure(self) -> None:
+        """Raise `RankError` if a rank failed."""
+        if self.failure is not None:
+            raise RankError(_headline(self, self.failure), self)
+
+
+class RankError(RuntimeError):
+    """A rank raised, crashed or hung. The message is the same on every run; the notes hold the rest."""
+
+    def __init__(self, message: str, launch: Launch | None = None) -> None:
+        super().__init__(message)
+        self.launch = launch
+        if launch is not None and launch.failure is not None:
+            for note in filter(None, [launch.failure.traceback, *_other_ranks(launch, launch.failure)]):
+                self.add_note(note)
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows: the rank's lines, where it would otherwise show the launcher's."""
+        failure = self.launch.failure if self.launch else None
+        # A traceback ends with the exception's message, so saying it here too would double it.
+        title = f"rank {failure.rank} raised {failure.type}" if failure and failure.how == "raised" else self
+        return [f"\x1b[31m{type(self).__name__}\x1b[39m: {title}", *getattr(self, "__notes__", ())]
+
+
+def first_failure(timed: Sequence[tuple[float, Failure]], standing: Sequence[tuple[Frame, ...]]) -> Failure:
+    """Pick the failure that caused the rest, in a way that does not depend on who won a race."""
+    real = [(when, failure) for when, failure in timed if not failure.lost_peer] or timed
+    start, earliest = min(real, key=lambda entry: entry[0])
+
+    def same_fault(failure: Failure) -> bool:
+        return (failure.type, standing[failure.rank]) == (earliest.type, standing[earliest.rank])
+
+    tied = [failure for when, failure in real if when - start < SIMULTANEOUS_SECONDS or same_fault(failure)]
+    # A crash is noticed a moment after the exceptions that it causes elsewhere.
+    return min(tied, key=lambda failure: (failure.how == "raised", failure.rank))
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """Label a set of ranks: "rank 1", "ranks 0, 2" or "ranks 0-3"."""
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    if len(ranks) > 2 and ranks[-1] - ranks[0] == len(ranks) - 1:
+        return f"ranks {ranks[0]}-{ranks[-1]}"
+    return "ranks " + ", ".join(map(str, ranks))
+
+
+def whereabouts(standing: Sequence[tuple[Frame, ...]], finished: Sequence[bool]) -> str:
+    """The user's line at which each rank stands, with the calls that led there."""
+    places: dict[str, list[int]] = {}
+    for rank, stack in enumerate(standing):
+        place = "had finished" if finished[rank] else f"at {_place(stack) or 'an unknown line'}"
+        places.setdefault(place, []).append(rank)
+    return "\n".join(f"  {name_ranks(ranks)} {place}" for place, ranks in places.items())
+
+
+def _place(stack: tuple[Frame, ...]) -> str:
+    lines = [quote(frame) for frame in reversed(stack) if is_users(frame.file)]
+    return "\n      called from ".join(list(dict.fromkeys(lines))[:4])
+
+
+def _headline(launch: Launch, failure: Failure) -> str:
+    if failure.how == "timeout":
+        return f"{failure.message}\n{whereabouts(launch.standing, launch.finished)}"
+    if failure.how == "raised":
+        return f"rank {failure.rank} raised {failure.type}" + (failure.message and f": {failure.message}")
+    place = _place(launch.standing[failure.rank])
+    return f"rank {failure.rank} {failure.message}" + (place and f"\n  at {place}")
+
+
+def _other_ranks(launch: Launch, first: Failure) -> list[str]:
+    """One line for each distinct fate of the other ranks."""
+    if first.how == "timeout":
+        advice = "If the ranks were only slow, allow more time: --timeout S in a cell, timeout=S in a call."
+        return [advice] if first.message.startswith("timed out") else []
+    fates: dict[str, list[int]] = {}
+    for rank, failure in enumerate(launch.failures):
+        if failure is first:
+            continue
+        if failure is None:
+            fate = "finished" if launch.finished[rank] else "had to be stopped"
+        elif failure.lost_peer:
+            fate = "then lost the connection"
+        elif (failure.type, failure.message) == (first.type, first.message):
+            fate = "failed in the same way"
+        else:
+            fate = (failure.type and f"raised {failure.type}: ") + failure.message.partition("\n")[0]
+        fates.setdefault(fate, []).append(rank)
+    return [f"({name_ranks(ranks)} {fate})" for fate, ranks in fates.items()]

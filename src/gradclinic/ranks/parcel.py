@@ -1,0 +1,111 @@
+"""Pack Python values for another process, by value: notebook code with its source, tensors with `.grad`."""
+
+import inspect
+import io
+import linecache
+import marshal
+import pickle
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from gradclinic.ranks.frames import is_cell, remember_source
+
+# A class that came back by value would overwrite the original's methods with copies, cut off from the
+# notebook's globals. So the launcher remembers what it sent, and a rank returns only the key.
+_sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_received_classes: dict[int, int] = {}
+
+
+class CannotSend(TypeError):
+    """A value cannot travel between processes."""
+
+
+def pack(value: Any, name: str, *, returning: bool = False) -> bytes:
+    """Serialise `value`, or raise `CannotSend` with the name of the variable that is in the way."""
+    try:
+        return _pack(value, returning)
+    except Exception as error:
+        path = _blame(value, name, set())
+        advice = "Return plain data or tensors." if returning else "Create it inside the ranks instead."
+        route = "back from the ranks" if returning else "to the ranks"
+        raise CannotSend(f"cannot send {', which uses '.join(path)} {route}: {error}. {advice}") from None
+
+
+def unpack(parcel: bytes, gpu: torch.device | None = None) -> Any:
+    """Rebuild a value. Tensors that were on a GPU go to `gpu`, and with none given stay where they were."""
+
+    def relocate(storage: Any, location: str) -> Any:
+        if gpu is None or location == "cpu":
+            return None
+        return storage if gpu.type == "cpu" else storage.to(device=gpu)
+
+    value, sources, classes = torch.load(io.BytesIO(parcel), map_location=relocate, weights_only=False)
+    for file, lines in sources.items():
+        remember_source(file, lines)
+    _received_classes.update({id(cls): key for key, cls in classes.items()})
+    return value
+
+
+def _pack(value: Any, returning: bool) -> bytes:
+    import cloudpickle
+
+    sources: dict[str, list[str]] = {}
+    classes: dict[int, type] = {}
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, obj: Any) -> Any:
+            if isinstance(obj, types.CodeType):
+                if is_cell(obj.co_filename):
+                    sources[obj.co_filename] = linecache.getlines(obj.co_filename)
+                return marshal.loads, (marshal.dumps(obj),)  # cloudpickle would drop the file's name
+            if isinstance(obj, torch.Tensor) and obj.is_leaf and obj.grad is not None:
+                return _with_grad, (*obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL), obj.grad)
+            if returning and id(obj) in _received_classes:
+                return _sent_class, (_received_classes[id(obj)],)
+            reduced = super().reducer_override(obj)
+            if isinstance(obj, type) and reduced is not NotImplemented and not returning:
+                classes[id(obj)] = _sent_classes[id(obj)] = obj
+            return reduced
+
+    # torch.save, unlike pickle alone, keeps views and their base on one storage.
+    # `sources` and `classes` fill up while `value` is written, and are written after it.
+    module = types.ModuleType("parcel")
+    vars(module).update(Pickler=Pickler)
+    buffer = io.BytesIO()
+    torch.save((value, sources, classes), buffer, module, pickle.HIGHEST_PROTOCOL)
+    return buffer.getvalue()
+
+
+def _with_grad(rebuild: Any, arguments: tuple[Any, ...], grad: torch.Tensor) -> torch.Tensor:
+    tensor: torch.Tensor = rebuild(*arguments)
+    tensor.grad = grad
+    return tensor
+
+
+def _sent_class(key: int) -> type:
+    return _sent_classes[key]
+
+
+def _blame(value: Any, name: str, seen: set[int]) -> list[str]:
+    """Follow variables from `value` down to the one that cannot be packed."""
+    seen.add(id(value))
+    for variable, part in _variables(value):
+        if id(part) not in seen:
+            try:
+                _pack(part, returning=False)
+            except Exception:
+                return [*filter(None, [name]), *_blame(part, variable, seen)]
+    return [f"{name or 'it'} (a {type(value).__name__})"]
+
+
+def _variables(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, types.FunctionType):
+        used = inspect.getclosurevars(value)
+        parts = {**used.globals, **used.nonlocals}
+    else:
+        parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return ((f"`{name}`", part) for name, part in parts.items() if not str(name).startswith("__"))

@@ -1,0 +1,177 @@
+"""The fork server: a process that has imported torch and never used it, so that it is safe to fork.
+
+It starts ranks, relays what they say and kills them when told to, or when its launcher is gone. It decides
+nothing. `multiprocessing`'s own forkserver would run the user's main module again in every rank.
+"""
+
+import contextlib
+import dataclasses
+import gc
+import importlib
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from typing import IO, Any
+
+import torch.distributed as dist
+
+from gradclinic import _torch_ranks as _torch
+from gradclinic.ranks import link, worker
+
+_NATIVE_BYTES = 100_000
+_END_OF_STACK = re.compile(rb'(File "<string>", line 1 in <module>|\n  \.\.\.)\r?\n')
+
+
+class _Rank:
+    """One rank's process and its three pipes: requests in, messages out, native output out."""
+
+    def __init__(self, rank: int, job: worker.Job, inherited: list[int]) -> None:
+        self.rank, self.native, self.alive = rank, b"", True
+        (stdin, requests), (messages, stdout), (native, stderr) = os.pipe(), os.pipe(), os.pipe()
+        inherited += [requests, messages, native]
+        self.popen, self.unsent = None, None
+        if hasattr(os, "fork"):
+            self.pid = os.fork()
+            if self.pid == 0:
+                try:
+                    for descriptor in inherited:
+                        os.close(descriptor)
+                    os.dup2(stderr, 1)
+                    os.dup2(stderr, 2)
+                    worker.run(rank, job, os.fdopen(stdin, "rb"), os.fdopen(stdout, "wb"))
+                finally:
+                    os._exit(1)
+        else:
+            command = link.python_command("gradclinic.ranks.worker")
+            self.popen = subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr)
+            self.pid, self.unsent = self.popen.pid, (rank, job)
+        for descriptor in (stdin, stdout, stderr):
+            os.close(descriptor)
+        self.requests, self.messages = os.fdopen(requests, "wb"), os.fdopen(messages, "rb")
+        self.native_pipe = os.fdopen(native, "rb", buffering=0)
+
+    def attend(self, send: Callable[..., None]) -> None:
+        """Relay the rank's messages until it ends, then report how it ended."""
+        readers = [_thread(self._relay, send), _thread(self._collect, self.native_pipe)]
+        if self.popen is None:
+            status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        else:
+            with contextlib.suppress(OSError):
+                link.write(self.requests, self.unsent)
+            status = self.popen.wait()
+        self.kill()  # what it started, such as DataLoader workers
+        self.alive = False
+        for reader in readers:
+            reader.join(0.5)  # a process that left the rank's group may hold the pipe for ever
+        with contextlib.suppress(OSError):
+            self.requests.close()
+        send("exited", self.rank, status, self.native)
+
+    def _relay(self, send: Callable[..., None]) -> None:
+        with self.messages:
+            for kind, *details in link.read_all(self.messages):
+                send(kind, self.rank, *details)
+
+    def _collect(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            while chunk := pipe.read(65536):
+                self.native += chunk
+                if len(self.native) > _NATIVE_BYTES:
+                    self.native = b"[output cut short: only its end is kept]\n" + self.native[-_NATIVE_BYTES:]
+
+    def ask_for_stack(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            if hasattr(signal, "SIGUSR2"):
+                os.kill(self.pid, signal.SIGUSR2)  # answered even while the rank holds the GIL
+            else:
+                link.write(self.requests, "stack")
+
+    def kill(self) -> None:
+        if self.alive:
+            worker.kill_tree(self.pid)
+
+
+class _Group:
+    """The ranks of one launch, and the store through which they find each other."""
+
+    def __init__(self, job: worker.Job, send: Callable[..., None], inherited: list[int]) -> None:
+        self.ranks: list[_Rank] = []
+        self.threads: list[threading.Thread] = []
+        self.scratch = tempfile.mkdtemp(prefix="ranks-")
+        try:
+            # Left to itself, TCPStore would listen on every interface.
+            with socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as listener:
+                job = dataclasses.replace(job, port=listener.getsockname()[1], scratch=self.scratch)
+                inherited = [*inherited, listener.fileno()]
+                for rank in range(job.ranks):
+                    self.ranks.append(_Rank(rank, job, inherited))
+                # Threads, the store's among them, start only after the last fork.
+                self.store = dist.TCPStore(
+                    "127.0.0.1",
+                    job.port,
+                    is_master=True,
+                    wait_for_workers=False,
+                    master_listen_fd=listener.detach(),
+                )
+            self.threads = [_thread(rank.attend, send) for rank in self.ranks]
+        except BaseException:
+            self.stop([])
+            raise
+
+    def stop(self, ask: list[int]) -> None:
+        """Have the ranks in `ask` dump their stacks, then kill every rank and leave nothing behind."""
+        asked = [self.ranks[rank] for rank in ask if self.ranks[rank].alive]
+        for rank in asked:
+            rank.ask_for_stack()
+        patience = time.monotonic() + 0.5
+        while asked and time.monotonic() < patience:
+            time.sleep(0.002)
+            asked = [rank for rank in asked if rank.alive and not _END_OF_STACK.search(rank.native)]
+        for rank in self.ranks:
+            rank.kill()
+        for thread in self.threads:
+            thread.join()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+def _thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def main(channel: int) -> None:
+    """Obey the launcher until it closes the pipe, which even a SIGKILL does for it."""
+    commands, replies, lock = os.fdopen(os.dup(0), "rb"), os.fdopen(channel, "wb"), threading.Lock()
+
+    def send(*event: Any) -> None:
+        with lock, contextlib.suppress(OSError):
+            link.write(replies, event)
+
+    if hasattr(os, "fork"):
+        _torch.import_what_ddp_imports()
+        importlib.import_module("cloudpickle")
+        gc.freeze()  # or each rank's first collection would copy every page that holds an object
+    send("ready")
+    group = None
+    try:
+        for command, argument in link.read_all(commands):
+            if command == "start":
+                group = _Group(argument, send, [commands.fileno(), channel])
+            elif command == "release" and group:
+                group.ranks[argument].kill()
+            elif command == "stop" and group:
+                group.stop(argument)
+                group = None
+                send("stopped")
+    finally:
+        if group:
+            group.stop([])
+    os._exit(0)
