@@ -1,6 +1,7 @@
 """The widgets that run in this process: step_through and replicas."""
 
 import html
+import re
 import sys
 
 import pytest
@@ -78,26 +79,40 @@ def test_versions_move_on_the_line_that_writes():
 
 
 def test_a_detach_is_followed_through_later_ops_to_the_node_that_uses_it():
-    assert story(detached)[3] == "This line cut the graph with a detach."
+    assert story(detached)[3] == "This line cut the graph with detach."
     text = repr(widgets.step_through({"fixed": detached}, setup))
-    assert [line.split()[1] for line in text.split("\n") if "(detached)" in line] == ["MulBackward0"]
+    assert [line.split()[1] for line in text.split("\n") if "(cut by detach)" in line] == ["MulBackward0"]
     assert "would fail" not in text
 
 
-def test_a_state_that_is_detached_into_a_new_leaf_is_a_cut():
+def test_a_value_that_becomes_a_new_leaf_stays_cut():
     def step(model, x):
         h = model.student(x)
         leaf = h.data.requires_grad_()
-        return leaf.sin()
-
-    assert story(step)[1] == "This line left the graph as it was."
-
-    def used(model, x):
-        h = model.student(x)
-        y = h.data.requires_grad_().sin()
+        y = leaf.sin()
         return y
 
-    assert story(used)[1] == "This line added 1 node and cut the graph with a detach."
+    assert story(step)[1:3] == ["This line cut the graph with .data.", "This line added 1 node."]
+    assert re.search(
+        r"leaf \[3, 2\], v0 <- \d \(cut by \.data\)", repr(widgets.step_through({"": step}, setup))
+    )
+
+
+def test_whatever_drops_the_gradient_is_named_as_the_cut():
+    def step(model, x):
+        scores = model.student(x)
+        zeros = torch.zeros_like(scores)
+        rating = scores.argmax(dim=1).float()
+        with torch.no_grad():
+            doubled = scores * 2
+        (rating.sum() + doubled.sum() + zeros.sum()).backward()
+
+    lines = story(step)
+    assert [line for line in lines if "cut" in line] == [
+        "This line cut the graph with argmax.",
+        "This line cut the graph with no_grad.",
+    ]
+    assert "does not require grad" in lines[-1]
 
 
 def test_the_controls_move_the_picture():

@@ -67,7 +67,7 @@ def test_a_finished_graph_is_freed_but_not_marked_as_broken():
 
 def test_a_detach_is_a_cut_and_nothing_is_shared():
     picture = draw(*distil(detach=True))
-    assert re.search(r"MseLossBackward0 scalar <- \d+, \d+ \(detached\)", picture.text)
+    assert re.search(r"MseLossBackward0 scalar <- \d+, \d+ \(cut by detach\)", picture.text)
     assert "✂ detach" in shown(picture)
     assert "shared" not in picture.alt and "would fail" not in picture.alt
 
@@ -77,14 +77,14 @@ def test_a_detach_is_a_cut_and_nothing_is_shared():
 )
 def test_a_detached_output_or_leaf_is_a_cut(cut):
     h = torch.ones(2, requires_grad=True).exp()
-    assert "1 (detached)" in draw({"loss": h.sum(), "other": cut(h)}).text
+    assert "1 (cut by detach)" in draw({"loss": h.sum(), "other": cut(h)}).text
 
 
 def test_a_graph_without_a_detach_shows_no_cut():
     model = nn.Sequential(
         nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2), nn.ReLU(inplace=True), nn.Dropout(), nn.LSTM(3, 3)
     )
-    assert "detach" not in draw(model(torch.randn(4, 2, 3)), model).text
+    assert "cut" not in draw(model(torch.randn(4, 2, 3)), model).text
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -259,3 +259,16 @@ def test_a_layout_that_takes_too_long_is_stopped_with_advice(monkeypatch):
     monkeypatch.setattr("gradclinic.graph.picture.LAYOUT_SECONDS", 0.001)
     with pytest.raises(TimeoutError, match="folds the graph"):
         shown(draw(*distil()))
+
+
+def test_stale_buffers_keep_their_versions_among_many_saved_tensors():
+    model = nn.BatchNorm1d(2)
+    loss = model(torch.randn(3, 2)).sum()
+    model.running_var.add_(1)
+    assert re.search(r"▲ running_var.*stale: saved at v0, now v1", draw(loss, model).text)
+
+
+def test_a_loss_without_a_graph_stands_beside_the_outputs_that_have_one():
+    scores = torch.ones(3, requires_grad=True).exp()
+    picture = draw({"scores": scores, "loss": scores.argmax().float()})
+    assert "loss has no graph." in picture.alt and "next backward fails here" in shown(picture)

@@ -45,18 +45,23 @@ def to_dot(diagram: Diagram, changed: Collection[int] = ()) -> str:
         title = _rows([_cell([f"shared by {names}"], AMBER, bold=True)])
         style = f'style="rounded,filled", fillcolor="#fff6dd", color="{AMBER}", labeljust=l, labelloc=t'
         lines += [f"subgraph cluster_{number} {{", f"graph [{style}, label=<{title}>]", *boxes, "}"]
+    adrift = (f"n{index}" for index, box in enumerate(diagram.boxes) if _is_dead_loss(box))
+    lines.append(f"{{rank=max; {' '.join(adrift)}}}")
     for edge in diagram.edges:
         style = f' [color="{RED}", penwidth=3, weight=4]' if edge in diagram.doomed else ""
         lines.append(f"n{edge[0]} -> n{edge[1]}{style}")
-    for number, (source, target) in enumerate(diagram.cuts):
-        cut = f'color="{BLUE}", style=dashed, penwidth=1.5'
-        lines.append(
-            f"cut{number} [shape=plaintext, margin=0.05, label=<{_text('✂ detach', BLUE, bold=True)}>]"
-        )
-        lines.append(f"n{source} -> cut{number} [{cut}, arrowhead=tee, arrowsize=1.3]")
-        lines.append(f"cut{number} -> n{target} [{cut}]")
+    dashes = f'color="{BLUE}", style=dashed, penwidth=1.5'
+    for number, (source, op) in enumerate(dict.fromkeys((cut.source, cut.op) for cut in diagram.cuts)):
+        lines.append(f"cut{number} [shape=plain, label=<{_rows([_cell([f'✂ {op}'], BLUE, 14, bold=True)])}>]")
+        lines.append(f"n{source} -> cut{number} [{dashes}, arrowhead=tee, arrowsize=1.3]")
+        targets = (cut.target for cut in diagram.cuts if (cut.source, cut.op) == (source, op))
+        lines += [f"cut{number} -> n{target} [{dashes}]" for target in targets]
     lines += [f"graph [labelloc=b, labeljust=l, label=<{_legend(diagram, bool(changed))}>]", "}"]
     return "\n".join(lines) + "\n"
+
+
+def _is_dead_loss(box: Box) -> bool:
+    return box.nodes[0].kind == "constant" and box.nodes[0].shape == ()
 
 
 def _outline(box: Box, fresh: bool) -> str:
@@ -70,7 +75,7 @@ def _outline(box: Box, fresh: bool) -> str:
     }[kind]
     border = (
         f'color="{RED}", penwidth=3'
-        if box.stops
+        if box.stops or _is_dead_loss(box)
         else f'color="{INK if fresh else GREY}", penwidth={1 + fresh}'
     )
     return f'{style}, fillcolor="{"#fff09e" if fresh else fill}", {border}'
@@ -82,7 +87,7 @@ def _table(box: Box, label: Label) -> str:
     rows = [_cell([label.title], ink, 13, bold) + _cell([label.aside], grey, 11, align="right")]
     rows += [_cell([note], GREY, extra='colspan="2"') for note in label.notes]
     rows += [_saved_cell(state, lines, 'colspan="2"') for state, lines in label.saved]
-    if box.stops:
+    if box.stops or _is_dead_loss(box):
         rows.append(_cell(["next backward fails here"], RED, 13, bold=True, extra='colspan="2"'))
     return _rows(rows)
 
@@ -106,7 +111,7 @@ def _legend(diagram: Diagram, changed: bool) -> str:
     if diagram.doomed:
         entries.append((_cell(["━━━━"], RED), "backward's way up to the fault"))
     if diagram.cuts:
-        entries.append((_cell(["✂ detach"], BLUE), "values pass, gradients do not"))
+        entries.append((_cell(["✂ cut"], BLUE), "values pass, gradients do not"))
     if changed:
         entries.append(
             (_cell(["outlined"], INK, extra='bgcolor="#fff09e" border="2"'), "changed by this line")

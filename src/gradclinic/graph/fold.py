@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from gradclinic.graph.parts import Part, find_parts, join, roll
-from gradclinic.graph.read import Edge, Graph, Node
+from gradclinic.graph.read import Cut, Edge, Graph, Node
 
 DEFAULT_BOXES = 60  # the most that are shown unless `depth` asks for more
 ROOMY_BOXES = 30  # what folding aims for, once a graph has to be folded at all
@@ -30,14 +30,14 @@ class Diagram:
 
     boxes: tuple[Box, ...]
     edges: tuple[Edge, ...]
-    cuts: tuple[Edge, ...]
+    cuts: tuple[Cut, ...]
     doomed: frozenset[Edge]
 
 
 @dataclass(frozen=True)
 class _View:
     pins: Sequence[int]  # ops that stay visible at any depth
-    open_repeats: bool = False
+    on_request: bool = False  # repeats and small layers open only when `depth` asks
     merge_ops: bool = False
 
 
@@ -56,7 +56,7 @@ def fold(graph: Graph, depth: int | None = None, compact: bool = False) -> Diagr
 
     def choices() -> Iterator[tuple[list[Part], int]]:
         if depth is not None:
-            yield list(_open(parts, depth, _View(pins, open_repeats=True))), MAX_BOXES
+            yield list(_open(parts, depth, _View(pins, on_request=True))), MAX_BOXES
             return
         yield list(_unfold(parts, compact)), DEFAULT_BOXES
         for limit in (ROOMY_BOXES, DEFAULT_BOXES):
@@ -82,10 +82,15 @@ def fold(graph: Graph, depth: int | None = None, compact: bool = False) -> Diagr
     )
 
 
+def _is_small(layer: Part) -> bool:
+    return len(layer.children) <= 3 and all(child.kind == "op" for child in layer.children)
+
+
 def _unfold(parts: Sequence[Part], compact: bool) -> Iterator[Part]:
     for part in parts:
-        small = len(part.children) <= 3 and all(child.kind == "op" for child in part.children)
-        yield from [part] if part.kind == "op" or (compact and small) else _unfold(part.children, compact)
+        yield from (
+            [part] if part.kind == "op" or (compact and _is_small(part)) else _unfold(part.children, compact)
+        )
 
 
 def _open(parts: Sequence[Part], depth: int, view: _View) -> Iterator[Part]:
@@ -100,17 +105,18 @@ def _open(parts: Sequence[Part], depth: int, view: _View) -> Iterator[Part]:
             yield join("run", siblings)
             continue
         for part in siblings:
-            if part.kind == "module" and (depth > 0 or pinned(part)):
+            deeper = depth > 0 and (view.on_request or not _is_small(part))
+            if part.kind == "module" and (deeper or pinned(part)):
                 yield from _open(part.children, depth - 1, view)
             elif part.kind == "repeat":
                 turns = part.children
                 wanted = turns if len(turns) <= MAX_TURNS else (turns[0], turns[-1])
-                opened = {turn.first for turn in wanted if view.open_repeats and depth > 0}
+                opened = {turn.first for turn in wanted if view.on_request and depth > 0}
                 for is_open, run in itertools.groupby(turns, lambda t: pinned(t) or t.first in opened):  # noqa: B023
                     stretch = list(run)
                     if is_open or len(stretch) == 1:
                         for turn in stretch:
-                            yield from _open(turn.children, min(depth - 1, depth * view.open_repeats), view)
+                            yield from _open(turn.children, min(depth - 1, depth * view.on_request), view)
                     else:
                         yield join("repeat", stretch)
             else:
@@ -187,4 +193,5 @@ def _diagram(graph: Graph, shown: list[Part], paths: list[list[int]]) -> Diagram
 
     edges = between_boxes([(source, index) for index, node in enumerate(nodes) for source in node.inputs])
     doomed = between_boxes([edge for path in paths for edge in itertools.pairwise(path)])
-    return Diagram(tuple(boxes), edges, between_boxes(graph.cuts), frozenset(doomed))
+    cuts = (Cut(*edge, cut.op) for cut in graph.cuts for edge in between_boxes([(cut.source, cut.target)]))
+    return Diagram(tuple(boxes), edges, tuple(dict.fromkeys(cuts)), frozenset(doomed))

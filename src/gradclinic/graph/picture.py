@@ -18,7 +18,7 @@ from gradclinic.graph.names import name_model, name_outputs, why_no_graph
 from gradclinic.graph.read import read_graph
 from gradclinic.graph.words import count, summary, transcript
 
-LAYOUT_SECONDS = 60
+LAYOUT_SECONDS = 30
 
 # Graphviz 14 crashes when it frees a label with an empty line, as torchviz's unnamed leaves have.
 _GRAPHVIZ = """

@@ -32,11 +32,20 @@ class Node:
 
 
 @dataclass(frozen=True)
+class Cut:
+    """Values go from `source` to `target`, but `op` lets no gradient come back."""
+
+    source: int
+    target: int
+    op: str = "detach"
+
+
+@dataclass(frozen=True)
 class Graph:
-    """Nodes in the order in which forward made them, and the detaches between them, by index."""
+    """Nodes in the order in which forward made them, and the cuts between them, by index."""
 
     nodes: tuple[Node, ...]
-    cuts: tuple[Edge, ...]
+    cuts: tuple[Cut, ...]
 
     @property
     def outputs(self) -> list[int]:
@@ -51,10 +60,10 @@ def key_of(item: Any) -> int:
     return _torch.creation_order(item)
 
 
-def read_graph(outputs: Sequence[Named], known: Sequence[Named], cuts: Sequence[Edge] | None = None) -> Graph:
+def read_graph(outputs: Sequence[Named], known: Sequence[Named], cuts: Sequence[Cut] | None = None) -> Graph:
     """Read all that lies behind `outputs`, naming what is in `known`.
 
-    `cuts` are detaches that the caller saw happen, as pairs of keys. Without them, shared memory is the clue.
+    `cuts` are those that the caller saw happen, between keys. Without them, shared memory is the clue.
     """
     order = _forward_order([output.tensor.grad_fn for output in outputs])
     place = {node: index for index, node in enumerate(order)}
@@ -90,13 +99,11 @@ def read_graph(outputs: Sequence[Named], known: Sequence[Named], cuts: Sequence[
             memory[storage_of(named.tensor)[0]] = place[named.tensor.grad_fn]
     memory.pop(None, None)
     if cuts is None:
-        edges = list(_cuts_by_memory(nodes, tensors, memory))
+        found = [Cut(*edge) for edge in _cuts_by_memory(nodes, tensors, memory)]
     else:
-        by_key = {node.key: index for index, node in enumerate(nodes) if node.kind != "output"}
-        edges = [
-            (by_key[source], by_key[target]) for source, target in cuts if {source, target} <= by_key.keys()
-        ]
-    return Graph(_annotate(nodes, [*known, *outputs]), tuple(dict.fromkeys(edges)))
+        at = {node.key: index for index, node in enumerate(nodes) if node.kind != "output"}
+        found = [Cut(at[c.source], at[c.target], c.op) for c in cuts if c.source in at and c.target in at]
+    return Graph(_annotate(nodes, [*known, *outputs]), tuple(dict.fromkeys(found)))
 
 
 def _is_leaf(node: Any) -> bool:

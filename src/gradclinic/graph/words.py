@@ -7,7 +7,9 @@ from gradclinic.graph.fold import Box, Diagram
 from gradclinic.graph.nodes import Saved, State
 
 MARKS: dict[State, str] = {"live": "●", "freed": "×", "stale": "▲", "packed": "□"}
-MAX_LISTED = 4  # a closed box with more saved tensors than this counts them instead
+MAX_LISTED = 4  # saved tensors in a closed box, and twice as many in a node; more are only counted
+
+_Rows = tuple[tuple[State, tuple[str, ...]], ...]
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Label:
     title: str
     aside: str
     notes: tuple[str, ...]
-    saved: tuple[tuple[State, tuple[str, ...]], ...]
+    saved: _Rows
 
 
 def _label(box: Box, folded: bool) -> Label:
@@ -28,15 +30,17 @@ def _label(box: Box, folded: bool) -> Label:
         return Label(count(len(box.nodes), "leaf", "leaves"), "", (span,) if span else (), ())
     if box.part is None:
         (node,) = box.nodes
-        note = {"leaf": f", v{node.version}", "constant": ", no graph"}.get(node.kind, "")
-        return Label(node.name or "leaf", (_shape(node.shape) + note).lstrip(", "), (), ())
+        version = f", v{node.version}" if node.kind == "leaf" else ""
+        notes = ("has no graph",) if node.kind == "constant" else ()
+        return Label(node.name or "leaf", (_shape(node.shape) + version).lstrip(", "), notes, ())
 
     saved = [saved for op in ops for saved in op.saved]
-    if len(saved) <= MAX_LISTED:
-        rows = tuple((each.state, _saved_lines(each)) for each in saved)
-    else:
-        counts = Counter(each.state for each in saved)
-        rows = tuple((state, (f"{counts[state]:,} {state}",)) for state in MARKS if counts[state])
+    stale = [each for each in saved if each.state == "stale"]
+    limit = MAX_LISTED * (2 if box.part.kind == "op" else 1)
+    listed = saved if len(saved) <= limit else stale if len(stale) <= limit else []
+    counts = Counter(each.state for each in saved) - Counter(each.state for each in listed)
+    rows: _Rows = tuple((state, (f"{counts[state]:,} {state}",)) for state in MARKS if counts[state])
+    rows += tuple((each.state, _saved_lines(each)) for each in listed)
     part, result = box.part, [f"= {ops[-1].alias}"] if ops[-1].alias else []
     if part.kind == "op":
         place = [f"in {part.module.name}"] if folded and part.module and "." in part.module.name else []
@@ -80,7 +84,8 @@ def summary(diagram: Diagram) -> str:
     sentences += dict.fromkeys(
         f"A part is shared by {listing(b.shared_by)}." for b in diagram.boxes if b.shared_by
     )
-    sentences += ["A detach cuts the graph."] if diagram.cuts else []
+    sentences += [f"{node.name} has no graph." for node in nodes if node.kind == "constant"]
+    sentences += dict.fromkeys(f"The graph is cut by {cut.op}." for cut in diagram.cuts)
     for box, text in zip(diagram.boxes, labels(diagram), strict=True):
         if box.stops:
             faults = "; ".join(", ".join(lines) for state, lines in text.saved if state in ("freed", "stale"))
@@ -92,9 +97,10 @@ def transcript(diagram: Diagram) -> str:
     """All that the picture shows, without its layout, which varies with fonts and Graphviz builds."""
     lines = [summary(diagram)]
     inputs = defaultdict(list)
-    for edges, remark in (diagram.edges, ""), (diagram.cuts, " (detached)"):
-        for source, target in edges:
-            inputs[target].append(f"{source}{remark}")
+    for source, target in diagram.edges:
+        inputs[target].append(str(source))
+    for cut in diagram.cuts:
+        inputs[cut.target].append(f"{cut.source} (cut by {cut.op})")
     for index, text in enumerate(labels(diagram)):
         saved = (f"{MARKS[state]} {', '.join(row)}" for state, row in text.saved)
         origin = f" <- {', '.join(inputs[index])}" if inputs[index] else ""

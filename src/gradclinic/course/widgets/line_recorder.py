@@ -16,11 +16,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradclinic.graph.names import name_model, name_outputs
 from gradclinic.graph.nodes import saved_tensors, storage_of, walk
-from gradclinic.graph.read import Graph, key_of, read_graph
+from gradclinic.graph.read import Cut, Graph, key_of, read_graph
 
 MAX_STEPS = 200
 
-_DETACHES = (torch.Tensor.detach, torch.detach, inspect.getattr_static(torch.Tensor, "data").__get__)
+_DATA = inspect.getattr_static(torch.Tensor, "data").__get__
 _NEARBY = 100  # nodes searched from either end of a cut
 
 
@@ -37,54 +37,61 @@ class _TooLong(BaseException):
     """Passes through the traced function's own `except Exception`."""
 
 
-class _Detaches(TorchFunctionMode):
-    """Follows detached values until they enter a graph again, which the graph itself does not record."""
+_Origin = tuple[str, tuple[int, ...]]  # the op that cut the graph, and the nodes behind it, nearest first
+
+
+class _Cuts(TorchFunctionMode):
+    """Follows values that leave the graph until they enter one again, which no graph records."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.origins = WeakIdKeyDictionary()  # tensor -> for each detach behind it, the nodes it was cut from
-        self.cuts: list[tuple[tuple[int, ...], int]] = []
+        self.origins = WeakIdKeyDictionary()  # tensor -> the origins of its value
+        self.entries: list[tuple[_Origin, int]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        inputs = [named.tensor for named in name_outputs([args, kwargs])]
-        if func in _DETACHES and inputs[0].requires_grad:
-            upstream = itertools.islice(walk([inputs[0].grad_fn]), _NEARBY)
-            self.origins[result] = {(key_of(inputs[0]), *map(key_of, upstream))}
+        op = ".data" if func == _DATA else func.__name__.strip("_")
+        if op == "get" or op.endswith("_like") or op.startswith("new_"):  # .grad, or only the shape
             return result
-        for source in {id(tensor): tensor for tensor in inputs if tensor in self.origins}.values():
-            for named in name_outputs(result):
-                if named.tensor.requires_grad:
-                    self.cuts += [(origin, _entry(source, named.tensor)) for origin in self.origins[source]]
-                else:
-                    self.origins[named.tensor] = self.origins[source] | self.origins.get(named.tensor, set())
-            if source.requires_grad:  # it has just become a leaf, or been written to by a part of the graph
-                del self.origins[source]
+        inputs = [named.tensor for named in name_outputs([args, kwargs])]
+        for output, source in itertools.product((named.tensor for named in name_outputs(result)), inputs):
+            origins = list(self.origins.get(source, ()))
+            if output.grad_fn is not None:
+                self.entries += [(origin, _entry(source, output)) for origin in origins]
+                self.origins.pop(output, None)
+            elif not output.requires_grad:
+                # Optimizers compute with parameters all the time, so only a detach cuts at a leaf.
+                if source.grad_fn is not None or (source.requires_grad and op in ("detach", ".data")):
+                    upstream = map(key_of, itertools.islice(walk([source.grad_fn]), _NEARBY))
+                    origins = [(op if torch.is_grad_enabled() else "no_grad", (key_of(source), *upstream))]
+                self.origins[output] = list(dict.fromkeys([*self.origins.get(output, ()), *origins]))
         return result
 
     def read(self, model: Any, variables: Mapping[str, Any]) -> Graph:
-        """The graph of these variables. Those that nothing has used yet are its outputs."""
+        """The graph of these variables. Its outputs are those that nothing has used yet."""
         local = list(name_outputs(variables))
         nodes = list(walk(named.tensor.grad_fn for named in local))
         used = {child for node in nodes for child, _ in node.next_functions} | {None}
-        entered = {origin for origin, _ in self.cuts}
-        adrift = [
-            (o, named) for named in local for o in self.origins.get(named.tensor, ()) if o not in entered
-        ]
         outputs = [named for named in local if named.tensor.grad_fn not in used]
         inner = [named for named in local if named.tensor.grad_fn in used]
+        entries, entered = list(self.entries), {origin for origin, _ in self.entries}
+        for named in inner:
+            adrift = [origin for origin in self.origins.get(named.tensor, ()) if origin not in entered]
+            entries += [(origin, key_of(named.tensor)) for origin in adrift]
+            outputs += [named] if adrift else []
+        # The very node that was cut off may be gone; the cut then starts at the nearest one behind it.
         present = set(map(key_of, nodes))
-        # The very node that was detached may be gone; the cut then starts at the nearest one behind it.
         cuts = [
-            (next((key for key in origin if key in present), origin[0]), target)
-            for origin, target in [*self.cuts, *((origin, key_of(named.tensor)) for origin, named in adrift)]
+            Cut(next((key for key in keys if key in present), keys[0]), target, op)
+            for (op, keys), target in entries
         ]
-        outputs += {named.name: named for _, named in adrift}.values()
         return read_graph(outputs, [*name_model(model), *inner], cuts)
 
 
 def _entry(detached: torch.Tensor, result: torch.Tensor) -> int:
     """Where a detached value enters the graph: one call can add several nodes, and one may have saved it."""
+    if detached.requires_grad:  # it was made a leaf
+        return key_of(detached)
     memory = storage_of(detached)[0]
     nodes = itertools.islice(walk([result.grad_fn]), _NEARBY)
     savers = (node for node in nodes if memory and any(s.storage == memory for s in saved_tensors(node)))
@@ -108,7 +115,7 @@ def record_lines(function: Callable[[Any, Any], Any], model: Any, batch: Any) ->
     source = source_of(function)
     statements, text = _statements(source), source.splitlines()
     arguments = list(inspect.signature(function).bind(model, batch).arguments)
-    detaches, code = _Detaches(), inspect.unwrap(function).__code__
+    cuts, code = _Cuts(), inspect.unwrap(function).__code__
     steps: list[Step] = []
     running = range(1)
     raised: dict[BaseException, list[Step]] = {}
@@ -125,13 +132,13 @@ def record_lines(function: Callable[[Any, Any], Any], model: Any, batch: Any) ->
                 raise _TooLong
             # The arguments come last, so that `x` is called `x` and not `batch[0]`.
             variables = dict(sorted(frame.f_locals.items(), key=lambda item: item[0] in arguments))
-            steps.append(Step(running, sys.call_tracing(detaches.read, (model, variables))))
+            steps.append(Step(running, sys.call_tracing(cuts.read, (model, variables))))
             running = statement
         return on_event
 
     previous = sys.gettrace()
     try:
-        with detaches:
+        with cuts:
             sys.settrace(lambda frame, *_: on_event if frame.f_code is code and not steps else None)
             function(model, batch)
     except _TooLong:

@@ -79,10 +79,14 @@ def _change(before: Step, after: Step) -> tuple[set[int], str]:
         for saved in node.saved:
             if saved.state in turned and states.get(saved.name) != saved.state:
                 turned[saved.state].append(node.key)
+    known = {(before.graph.nodes[cut.source].key, cut.op) for cut in before.graph.cuts}
+    cuts = sorted(
+        {cut.op for cut in after.graph.cuts if (after.graph.nodes[cut.source].key, cut.op) not in known}
+    )
     effects = [
         (added, f"added {count(len(added), 'node')}"),
         (dropped, f"let go of {count(dropped, 'node')}"),
-        (len(after.graph.cuts) > len(before.graph.cuts), "cut the graph with a detach"),
+        (cuts, f"cut the graph with {', '.join(cuts)}"),
         (turned["freed"], f"freed {count(len(turned['freed']), 'saved tensor')}"),
         (written, f"wrote to {count(len(written), 'leaf', 'leaves')} in place"),
         (turned["stale"], f"made {count(len(turned['stale']), 'saved tensor')} stale"),
