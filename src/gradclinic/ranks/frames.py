@@ -71,7 +71,7 @@ def short_traceback(error: BaseException) -> str:
     pending = [summary]
     while pending:
         link = pending.pop()
-        link.stack[:] = [frame for frame in link.stack if is_users(frame.filename)] or link.stack[-1:]
+        link.stack[:] = [frame for frame in link.stack if is_users(frame.filename)]
         for frame in link.stack:
             if frame.filename != CELL_FILE and is_cell(frame.filename):
                 frame.filename = "<cell>"

@@ -39,6 +39,12 @@ def device_of(rank: int, backend: str) -> torch.device:
     return torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
 
 
+def describe(ranks: int, backend: str) -> str:
+    """Say in one line what a launch runs on."""
+    devices = ", ".join(str(device_of(rank, backend)) for rank in range(ranks))
+    return f"{ranks} rank{'s' * (ranks > 1)}, {backend} on {devices if backend == 'nccl' else 'the CPU'}"
+
+
 def check_memory(ranks: int, parcel_bytes: int) -> None:
     """Refuse at once what would otherwise end with the system killing a process of its choice."""
     each, free = _RANK_BYTES + parcel_bytes, free_memory()

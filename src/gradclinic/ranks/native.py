@@ -10,7 +10,10 @@ _DUMP = re.compile(r"Fatal Python error:|Windows fatal exception:|(Current t|T)h
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x([89a-f][0-9a-f])|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 _LOG_PREFIX = r"^(\[rank\d+\]:)?\[W\d+ [^\]]*\] "
-_NOISE = re.compile(rf"^\[Gloo\] Rank .*\n?|{_LOG_PREFIX}(?!Warning: ).*\n?|{_LOG_PREFIX}", re.MULTILINE)
+_NOISE = re.compile(
+    rf"^\[Gloo\] Rank .*\n?|{_LOG_PREFIX}(?!Warning: ).*\n?|{_LOG_PREFIX}| \(function [\w()]+\)$",
+    re.MULTILINE,
+)
 
 
 def split(raw: bytes) -> tuple[str, tuple[Frame, ...]]:

@@ -29,10 +29,19 @@ def pack(value: Any, name: str, *, returning: bool = False) -> bytes:
     try:
         return _pack(value, returning)
     except Exception as error:
-        path = _blame(value, name, set())
-        advice = "Return plain data or tensors." if returning else "Create it inside the ranks instead."
+        path = _blame(value, name, str(error), set())
+        advice = "" if returning else " Create it inside the ranks instead."
         route = "back from the ranks" if returning else "to the ranks"
-        raise CannotSend(f"cannot send {', which uses '.join(path)} {route}: {error}. {advice}") from None
+        raise CannotSend(f"cannot send {', which uses '.join(path)} {route}: {error}.{advice}") from None
+
+
+def obstacle(value: Any) -> str | None:
+    """Why `pack` would fail, or None if it would not."""
+    try:
+        _pack(value, returning=False)
+    except Exception as error:
+        return str(error)
+    return None
 
 
 def unpack(parcel: bytes, gpu: torch.device | None = None) -> Any:
@@ -64,6 +73,8 @@ def _pack(value: Any, returning: bool) -> bytes:
                 return marshal.loads, (marshal.dumps(obj),)  # cloudpickle would drop the file's name
             if isinstance(obj, torch.Tensor) and obj.is_leaf and obj.grad is not None:
                 return _with_grad, (*obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL), obj.grad)
+            if isinstance(obj, torch.nn.parallel.DistributedDataParallel):
+                raise TypeError("a DDP wrapper is tied to its process group, though its `.module` can travel")
             if returning and id(obj) in _received_classes:
                 return _sent_class, (_received_classes[id(obj)],)
             reduced = super().reducer_override(obj)
@@ -90,15 +101,12 @@ def _sent_class(key: int) -> type:
     return _sent_classes[key]
 
 
-def _blame(value: Any, name: str, seen: set[int]) -> list[str]:
+def _blame(value: Any, name: str, why: str, seen: set[int]) -> list[str]:
     """Follow variables from `value` down to the one that cannot be packed."""
     seen.add(id(value))
     for variable, part in _variables(value):
-        if id(part) not in seen:
-            try:
-                _pack(part, returning=False)
-            except Exception:
-                return [*filter(None, [name]), *_blame(part, variable, seen)]
+        if id(part) not in seen and obstacle(part) == why:
+            return [*filter(None, [name]), *_blame(part, variable, why, seen)]
     return [f"{name or 'it'} (a {type(value).__name__})"]
 
 

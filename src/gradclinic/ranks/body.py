@@ -1,0 +1,155 @@
+"""The body of a `%%ddp` cell: pack it with what it uses, and run it in a rank as a notebook would."""
+
+import ast
+import builtins
+import importlib
+import io
+import os
+import sys
+import types
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from gradclinic import _torch_ranks as _torch
+from gradclinic.ranks import names, parcel, worker
+from gradclinic.ranks.frames import CELL_FILE, remember_source
+
+PROVIDED = ("rank", "world_size", "device")
+
+_REPRS = {
+    "_repr_html_": "text/html",
+    "_repr_markdown_": "text/markdown",
+    "_repr_latex_": "text/latex",
+    "_repr_svg_": "image/svg+xml",
+    "_repr_png_": "image/png",
+    "_repr_jpeg_": "image/jpeg",
+}
+
+
+def compile_cell(source: str | ast.Module) -> types.CodeType:
+    """Compile a cell's body under the name that tracebacks show."""
+    return compile(source, CELL_FILE, "exec", dont_inherit=True)
+
+
+class Body:
+    """A cell as a function of the rank, which returns the variables named in `pull`."""
+
+    def __init__(self, header: str, source: str, notebook: dict[str, Any], pull: Sequence[str]) -> None:
+        # The `%%ddp` line is line 1, as it is in the editor's margin.
+        self.lines, self.pull = f"{header}\n{source}\n".splitlines(keepends=True), pull
+        remember_source(CELL_FILE, self.lines)
+        tree = ast.parse(f"\n{source}", CELL_FILE)
+        last = tree.body[-1] if tree.body else None
+        if isinstance(last, ast.Expr) and not _ends_in_semicolon(last, self.lines):
+            keep = ast.Assign([ast.Name("__result__", ast.Store())], last.value)
+            tree.body[-1] = ast.fix_missing_locations(ast.copy_location(keep, last))
+        self.code = compile_cell(tree)
+        variables = {
+            name: notebook[name]
+            for name, sure in names.inputs(self.code).items()
+            if name in notebook and name not in PROVIDED and (sure or not parcel.obstacle(notebook[name]))
+        }
+        self.modules = names.submodules(self.code, variables.values())
+        # Functions packed together share one copy of their globals. An empty one reveals that copy, so the
+        # cell can run in it, and functions from earlier cells see `rank` and what the cell assigns.
+        variables["__anchor__"] = types.FunctionType((lambda: None).__code__, notebook)
+        self.variables = parcel.pack(variables, "")
+        self.settings = _settings()
+        self.namespace: dict[str, Any] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Arrive in a rank. Imports happen here, before the timeout starts to count."""
+        vars(self).update(state)
+        remember_source(CELL_FILE, self.lines)
+        os.environ["MPLBACKEND"] = "module://gradclinic.ranks.figures"
+        device = worker.rank_device()
+        variables = parcel.unpack(self.variables, device if device.type == "cuda" else None)
+        for module in self.modules:
+            importlib.import_module(module)
+        self.namespace = variables.pop("__anchor__").__globals__
+        self.namespace.update(variables, __name__="__main__")
+        _adopt(self.settings)
+        # pickle looks for the cell's classes in `__main__`, when the cell saves a model or gathers objects.
+        main: Any = type("Main", (), {})()
+        main.__dict__ = self.namespace
+        sys.modules["__main__"] = main
+        self.namespace.setdefault("__spec__", None)
+        vars(builtins)["display"] = display
+        if (module_ := sys.modules.get("IPython.display")) and self.namespace.get(
+            "display"
+        ) is module_.display:
+            del self.namespace["display"]
+
+    def __call__(self, rank: int) -> dict[str, Any]:
+        self.namespace.update(
+            rank=rank, world_size=int(os.environ["WORLD_SIZE"]), device=worker.rank_device()
+        )
+        try:
+            exec(self.code, self.namespace)
+            if (result := self.namespace.pop("__result__", None)) is not None:
+                worker.send("output", "result", _bundle(result))
+        finally:
+            show_figures()
+        return {name: self.namespace[name] for name in self.pull if name in self.namespace}
+
+
+def display(*values: Any) -> None:
+    """Show values in the notebook, like IPython's function of this name."""
+    for value in values:
+        worker.send("output", "display", _bundle(value))
+
+
+def show_figures() -> None:
+    """Show and close the open matplotlib figures."""
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        display(*map(pyplot.figure, pyplot.get_fignums()))
+
+
+def _bundle(value: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A value's MIME data and metadata, by IPython's protocol; importing IPython would slow every cell."""
+    data: dict[str, Any] = {"text/plain": repr(value)}
+    metadata: dict[str, Any] = {}
+    if (pyplot := sys.modules.get("matplotlib.pyplot")) and isinstance(value, pyplot.Figure):
+        value.savefig(png := io.BytesIO(), format="png", bbox_inches="tight")
+        pyplot.close(value)
+        data["image/png"] = png.getvalue()
+    for method, mime in _REPRS.items():
+        if hasattr(type(value), method) and (shown := getattr(value, method)()) is not None:
+            data[mime], metadata[mime] = shown if isinstance(shown, tuple) else (shown, {})
+    if hasattr(type(value), "_repr_mimebundle_") and (
+        shown := value._repr_mimebundle_(include=None, exclude=None)
+    ):
+        more_data, more_metadata = shown if isinstance(shown, tuple) else (shown, {})
+        data, metadata = data | more_data, metadata | more_metadata
+    return data, metadata
+
+
+def _ends_in_semicolon(statement: ast.stmt, lines: list[str]) -> bool:
+    rest = lines[(statement.end_lineno or 0) - 1].encode()[statement.end_col_offset :]
+    return rest.lstrip().startswith(b";")
+
+
+def _settings() -> dict[str, Any]:
+    """Process-wide choices that earlier cells made, and that an ordinary cell would run under."""
+    matplotlib = sys.modules.get("matplotlib")
+    rc = matplotlib.rcParams if matplotlib else {}
+    style = {key: rc[key] for key in rc if key not in ("backend", "interactive")}
+    return {
+        "dtype": torch.get_default_dtype(),
+        "print": _torch.print_options(),
+        "style": parcel.pack(style, "matplotlib's style"),
+        # Other filters stay behind, because unpacking their categories would import whole libraries.
+        "filters": [entry for entry in warnings.filters if entry[2].__module__ == "builtins"],
+    }
+
+
+def _adopt(settings: Mapping[str, Any]) -> None:
+    torch.set_default_dtype(settings["dtype"])
+    torch.set_printoptions(**settings["print"])
+    filters: Any = warnings.filters
+    filters[:0] = settings["filters"]
+    if matplotlib := sys.modules.get("matplotlib"):
+        matplotlib.rcParams.update(parcel.unpack(settings["style"]))
