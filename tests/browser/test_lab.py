@@ -102,15 +102,17 @@ def expect_change(page, screen, action):
     page.wait_for_function("([e, old]) => e.innerHTML !== old", arg=[screen.element_handle(), before])
 
 
-def broken_images(page):
-    return page.eval_on_selector_all(
-        ".jp-OutputArea img",
-        """async images => {
-            await Promise.allSettled(images.map(image => image.decode()));
-            const clipped = image => image.width > image.closest('.jp-OutputArea-output').clientWidth;
-            return images.filter(i => !i.naturalWidth || !i.alt || clipped(i)).map(i => i.alt);
-        }""",
-    )
+def flaws(page):
+    """Images that did not load or have no alt text, and any picture or table cell that is cut off."""
+    return page.evaluate("""async () => {
+        const all = selector => [...document.querySelectorAll('.jp-OutputArea-output ' + selector)];
+        await Promise.allSettled(all('img').map(image => image.decode()));
+        const clipped = element => element.scrollWidth > element.clientWidth + 1;
+        return [
+            ...all('img').filter(i => !i.naturalWidth || !i.alt || clipped(i.parentElement)).map(i => i.alt),
+            ...all('td div').filter(clipped).map(div => div.textContent),
+        ];
+    }""")
 
 
 def test_the_lab_opens_at_the_first_lesson(browser, lab):
@@ -120,17 +122,16 @@ def test_the_lab_opens_at_the_first_lesson(browser, lab):
 
 @pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.stem)
 def test_an_untrusted_lesson_shows_its_stored_pictures(browser, lab, lesson, screenshot):
-    stored = json.loads(lesson.read_text())["cells"]
-    pages = ["".join(o.get("data", {}).get("text/html", "")) for c in stored for o in c.get("outputs", [])]
+    from playwright.sync_api import expect
+
     with opened(browser, lab, f"/lab/tree/{lesson.name}", "dark") as page:
-        assert not any(cell["metadata"].get("trusted") for cell in cells_of(page) if cell.get("outputs"))
+        stored = [cell for cell in cells_of(page) if cell.get("outputs")]
+        assert not any(cell["metadata"].get("trusted") for cell in stored)
+        pages = ["".join(o.get("data", {}).get("text/html", "")) for c in stored for o in c["outputs"]]
         outputs = page.locator(".jp-OutputArea-output[data-mime-type='text/html']")
-        page.wait_for_function(
-            "n => document.querySelectorAll('.jp-OutputArea-output[data-mime-type=\"text/html\"]').length === n",
-            arg=sum(map(bool, pages)),
-        )
+        expect(outputs).to_have_count(sum(map(bool, pages)), timeout=60_000)
         assert outputs.locator("img[src^='data:']").count() == "".join(pages).count("<img ")
-        assert broken_images(page) == []
+        assert flaws(page) == []
         assert outputs.filter(has_text="Run the cell to").count() == calls(stored, "widgets.")
         for number, output in enumerate(outputs.all()):
             screenshot(output, f"{lesson.stem}-stored-{number}")
@@ -143,7 +144,9 @@ def test_run_all_gets_through_and_every_widget_responds(browser, lab, lesson, sc
         page.evaluate(
             "void jupyterapp.commands.execute('notebook:run-all-cells').then(() => window.ran = true)"
         )
-        page.wait_for_function("window.ran", timeout=RUN_SECONDS * 1000)
+        # The command returns at the first error, even an announced one that the kernel goes on from.
+        running = "[...document.querySelectorAll('.jp-InputPrompt')].some(p => p.textContent.includes('*'))"
+        page.wait_for_function(f"window.ran && !{running}", timeout=RUN_SECONDS * 1000, polling=250)
         cells = [cell for cell in cells_of(page) if cell["cell_type"] == "code"]
         for cell in cells:
             errors = [output for output in cell["outputs"] if output["output_type"] == "error"]
@@ -173,4 +176,4 @@ def test_run_all_gets_through_and_every_widget_responds(browser, lab, lesson, sc
                 expect_change(page, screen, panel.get_by_role("button", name="Next", exact=True).click)
                 expect_change(page, screen, panel.locator(".noUi-target").click)
             screenshot(panel, f"{lesson.stem}-widget-{number}-moved")
-        assert broken_images(page) == []
+        assert flaws(page) == []

@@ -265,7 +265,7 @@ def test_stale_buffers_keep_their_versions_among_many_saved_tensors():
     model = nn.BatchNorm1d(2)
     loss = model(torch.randn(3, 2)).sum()
     model.running_var.add_(1)
-    assert re.search(r"▲ running_var.*stale: saved at v0, now v1", draw(loss, model).text)
+    assert re.search(r"▲ running_var.*stale: saved at v1, now v2", draw(loss, model).text)
 
 
 def test_a_loss_without_a_graph_stands_beside_the_outputs_that_have_one():

@@ -53,7 +53,7 @@ def memory(runs: Mapping[str, Sequence[int]]) -> Plot:
 
 def losses(runs: Mapping[str, Sequence[float]], ylabel: str = "loss") -> Plot:
     """Plot a loss curve for each run."""
-    return _plot(runs, ylabel)
+    return _plot(runs, ylabel, from_zero=False)
 
 
 def saved_bytes(tensor: torch.Tensor) -> int:
@@ -73,7 +73,7 @@ def _checked(runs: Any) -> Mapping[str, Any]:
     return runs
 
 
-def _plot(runs: Mapping[str, Any], ylabel: str) -> Plot:
+def _plot(runs: Mapping[str, Any], ylabel: str, from_zero: bool = True) -> Plot:
     from matplotlib import style
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -96,6 +96,8 @@ def _plot(runs: Mapping[str, Any], ylabel: str) -> Plot:
                 "fillstyle": "none",
             }
             lines += axes.plot(range(1, len(values) + 1), values, color=colour, linestyle=dashes, **marks)
+        if from_zero:
+            axes.update_datalim([(1, 0)])
         axes.set(xlabel="step", ylabel=ylabel)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
         axes.spines[["top", "right"]].set_visible(False)

@@ -30,6 +30,7 @@ def to_dot(diagram: Diagram, changed: Collection[int] = ()) -> str:
     """The DOT source. Boxes that hold a node whose key is in `changed` are highlighted."""
     lines = [
         "digraph {",
+        "newrank=true",  # so that a shared leaf sits beside its use, not at the top of its region
         f'graph [bgcolor=white, pad=0.12, nodesep=0.2, ranksep=0.24, fontname="{FONT}", fontsize=12]',
         f'node [shape=box, width=0, height=0, margin="0.05,0.02", fontname="{FONT}", fontsize=13]',
         f'edge [color="{GREY}", arrowsize=0.6, fontname="{FONT}", fontsize=13]',
@@ -45,8 +46,10 @@ def to_dot(diagram: Diagram, changed: Collection[int] = ()) -> str:
         title = _rows([_cell([f"shared by {names}"], AMBER, bold=True)])
         style = f'style="rounded,filled", fillcolor="#fff6dd", color="{AMBER}", labeljust=l, labelloc=t'
         lines += [f"subgraph cluster_{number} {{", f"graph [{style}, label=<{title}>]", *boxes, "}"]
-    adrift = (f"n{index}" for index, box in enumerate(diagram.boxes) if _is_dead_loss(box))
-    lines.append(f"{{rank=max; {' '.join(adrift)}}}")
+    outputs = [index for index, box in enumerate(diagram.boxes) if box.nodes[0].kind == "output"]
+    for index, box in enumerate(diagram.boxes):
+        if outputs and _is_dead_loss(box):  # it belongs at the bottom, though no edge leads to it
+            lines.append(f"n{outputs[-1]} -> n{index} [style=invis]")
     for edge in diagram.edges:
         style = f' [color="{RED}", penwidth=3, weight=4]' if edge in diagram.doomed else ""
         lines.append(f"n{edge[0]} -> n{edge[1]}{style}")

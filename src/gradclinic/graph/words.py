@@ -123,7 +123,8 @@ def count(number: int, one: str, many: str = "") -> str:
 
 
 def _saved_lines(saved: Saved) -> tuple[str, ...]:
-    name = f"{saved.name} = {saved.alias}" if saved.alias else f"{saved.name} {_shape(saved.shape)}".rstrip()
+    named = saved.alias not in ("", saved.name)
+    name = f"{saved.name} = {saved.alias}" if named else f"{saved.name} {_shape(saved.shape)}".rstrip()
     if saved.state == "live":
         return (f"{name}, v{saved.saved_version}",)
     if saved.state == "stale" and saved.saved_version is not None:

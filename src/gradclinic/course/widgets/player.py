@@ -133,4 +133,4 @@ def card(content: str) -> str:
     style = (
         "background-color:white;color:#1f2328;font-size:13px;line-height:1.45;padding:8px;max-width:1100px"
     )
-    return f'<div style="{style};border:1px solid #d0d7de;border-radius:6px">{content}</div>'
+    return f'<div style="{style};border:1px solid #d0d7de;border-radius:6px;word-wrap:break-word">{content}</div>'

@@ -29,6 +29,8 @@ def switches(
         job = functools.partial(fn, **dict(zip(switches, setting, strict=True)))
         outcomes[setting] = _outcome(launch(job, ranks, timeout, backend="gloo", on_output=lambda _: None))
 
+    words = [max(map(len, str(label).split()), default=0) + 4 for label in switches.values()]
+
     def picture(chosen: tuple[bool, ...] | None) -> str:
         rows = [["", *(line(label, "head") for label in switches.values()), line("outcome", "head")]]
         for setting, (text, look) in outcomes.items():
@@ -38,7 +40,7 @@ def switches(
             row = [line("►" if setting == chosen else ""), *cells, line(text, look)]
             edge = "2px solid #1f2328" if setting == chosen else "2px solid white"
             rows.append([f'<div style="border-top:{edge};border-bottom:{edge}">{cell}</div>' for cell in row])
-        return table(rows, [4, *[54 // len(switches)] * len(switches), 42])
+        return table(rows, [4, *(56 * word // sum(words) for word in words), 40])
 
     layout = {"width": "auto"}
     boxes = [
