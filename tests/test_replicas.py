@@ -81,6 +81,24 @@ def test_gradients_equal_the_plain_modules(replicas, rows):
     torch.testing.assert_close(actual, expected, check_device=False)
 
 
+class Penalised(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.idle = nn.Linear(3, 1).double(), nn.Linear(3, 1)
+
+    def forward(self, x):
+        return self.used(x).tanh().sum()
+
+
+@pytest.mark.filterwarnings("ignore:.*scalar")
+def test_first_and_second_derivatives_pass_through_gathered_scalars():
+    wrapper, x = DataParallel(Penalised()), torch.randn(3, 3, dtype=torch.double, requires_grad=True)
+    assert torch.autograd.gradcheck(wrapper, x)
+    assert torch.autograd.gradgradcheck(wrapper, x)
+    wrapper(x).sum().backward()
+    assert wrapper.on_gpus or wrapper.module.idle.weight.grad is None
+
+
 Pair = namedtuple("Pair", "left right")
 
 

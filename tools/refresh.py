@@ -18,11 +18,14 @@ WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # In IPython's Plain mode a frame is one entry. A frame of the learner's begins with "Cell", not "File".
 LIBRARY_FRAME = re.compile(r"\s*File ")
+# gloo begins its messages with the folder in which torch was built.
+BUILD_FOLDER = re.compile(r"(?<=\[)/[^\s\]]*/(?=\w+\.cc:\d+\])")
 
 
 def clean(output):
     if output.output_type == "error":
-        entries = (COLOUR.sub("", entry).rstrip() for entry in output.traceback)
+        output.evalue = BUILD_FOLDER.sub("", output.evalue)
+        entries = (BUILD_FOLDER.sub("", COLOUR.sub("", entry)).rstrip() for entry in output.traceback)
         output.traceback = [entry for entry in entries if not LIBRARY_FRAME.match(entry)]
     # With no kernel behind it a widget is dead; its static picture stays.
     output.get("data", {}).pop(WIDGET_VIEW, None)
@@ -39,7 +42,11 @@ def run(path, allow_errors=False):
         record_timing=False,
         store_widget_state=False,
         coalesce_streams=True,
-        extra_arguments=["--InteractiveShell.xmode=Plain", "--HistoryManager.enabled=False"],
+        extra_arguments=[
+            "--InteractiveShell.xmode=Plain",
+            "--HistoryManager.enabled=False",
+            "--log-level=ERROR",
+        ],
         resources={"metadata": {"path": Path(path).parent}},
     ).execute()
     return notebook

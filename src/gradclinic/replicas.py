@@ -70,20 +70,50 @@ class DataParallel(nn.DataParallel):
     def gather(self, outputs: Any, output_device: Any) -> Any:
         if self.on_gpus:
             return super().gather(outputs, output_device)
-        return _torch.gather_using(_join)(outputs, output_device, self.dim)
+        return _torch.gather_using(Gather.apply)(outputs, output_device, self.dim)
 
     def _split(self, devices: Sequence[int], _sizes: None, dim: int, tensor: Tensor) -> list[Tensor]:
         return [part.to(self.src_device_obj, copy=True) for part in tensor.chunk(len(devices), dim)]
 
 
-def _broadcast(tensors: Sequence[Tensor], devices: Sequence[int], detach: bool = False) -> list[list[Tensor]]:
-    """As between GPUs: replica 0 shares the original's storage, and every other gets a copy."""
-    shared = [t.detach() if detach else t.view_as(t) for t in tensors]
-    return [shared, *([t.clone() for t in shared] for _ in devices[1:])]
+def _broadcast(tensors: Sequence[Tensor], devices: Sequence[int], detach: bool = False) -> list[Any]:
+    copies = Broadcast.apply(len(devices), *(t.detach() if detach else t for t in tensors))
+    return [copies[i * len(tensors) : (i + 1) * len(tensors)] for i in range(len(devices))]
 
 
-def _join(_device: int, dim: int, *parts: Tensor) -> Tensor:
-    if dim == 0 and all(part.dim() == 0 for part in parts):
-        warnings.warn("each replica returned a scalar, so the result is a vector of them", stacklevel=2)
-        return torch.stack(parts)
-    return torch.cat(parts, dim)
+# These two have the names of torch's own, so that a graph looks as it does on GPUs.
+class Broadcast(torch.autograd.Function):
+    """Replica 0 shares the original's storage, and every other gets a copy."""
+
+    @staticmethod
+    def forward(ctx: Any, replicas: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.count = len(tensors)
+        copies = [t.clone() if replica else t.detach() for replica in range(replicas) for t in tensors]
+        needed = ctx.needs_input_grad[1:] * replicas
+        ctx.mark_non_differentiable(*(copy for copy, need in zip(copies, needed, strict=True) if not need))
+        ctx.set_materialize_grads(False)  # an unused parameter keeps grad=None, as in the plain module
+        return tuple(copies)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
+        arrived = [[g for g in grads[i :: ctx.count] if g is not None] for i in range(ctx.count)]
+        return None, *(sum(parts[1:], parts[0]) if parts else None for parts in arrived)
+
+
+class Gather(torch.autograd.Function):
+    """Join the replicas' results along the batch."""
+
+    @staticmethod
+    def forward(ctx: Any, _device: int, dim: int, *parts: Tensor) -> Tensor:
+        ctx.dim, ctx.shapes = dim, [part.shape for part in parts]
+        if dim == 0 and not any(ctx.shapes):
+            warnings.warn("each replica returned a scalar, so the result is a vector of them", stacklevel=1)
+            return torch.stack(parts)
+        return torch.cat(parts, dim)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        (grad,) = grads
+        if not any(ctx.shapes):
+            return None, None, *grad.unbind()
+        return None, None, *grad.split([shape[ctx.dim] for shape in ctx.shapes], ctx.dim)
