@@ -17,8 +17,10 @@ from gradclinic import _torch_ranks as _torch
 from gradclinic.ranks import names, parcel, worker
 from gradclinic.ranks.frames import CELL_FILE, remember_source
 
-PROVIDED = ("rank", "world_size", "device")
+# What a rank has of its own, and what IPython puts in a notebook only to protect its kernel.
+PROVIDED = ("rank", "world_size", "device", "__name__", "open", "exit", "quit", "get_ipython")
 
+_LONGEST_REPR = 20_000
 _REPRS = {
     "_repr_html_": "text/html",
     "_repr_markdown_": "text/markdown",
@@ -72,21 +74,17 @@ class Body:
         self.namespace = variables.pop("__anchor__").__globals__
         self.namespace.update(variables, __name__="__main__")
         _adopt(self.settings)
-        # pickle looks for the cell's classes in `__main__`, when the cell saves a model or gathers objects.
-        main: Any = type("Main", (), {})()
+        # The cell is `__main__`, where pickle will look for its classes.
+        main: Any = type("Main", (), {"__spec__": None})()
         main.__dict__ = self.namespace
         sys.modules["__main__"] = main
-        self.namespace.setdefault("__spec__", None)
         vars(builtins)["display"] = display
-        if (module_ := sys.modules.get("IPython.display")) and self.namespace.get(
-            "display"
-        ) is module_.display:
+        if getattr(self.namespace.get("display"), "__module__", "") == "IPython.core.display_functions":
             del self.namespace["display"]
 
     def __call__(self, rank: int) -> dict[str, Any]:
-        self.namespace.update(
-            rank=rank, world_size=int(os.environ["WORLD_SIZE"]), device=worker.rank_device()
-        )
+        world_size = int(os.environ["WORLD_SIZE"])
+        self.namespace.update(rank=rank, world_size=world_size, device=worker.rank_device())
         try:
             exec(self.code, self.namespace)
             if (result := self.namespace.pop("__result__", None)) is not None:
@@ -110,7 +108,10 @@ def show_figures() -> None:
 
 def _bundle(value: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """A value's MIME data and metadata, by IPython's protocol; importing IPython would slow every cell."""
-    data: dict[str, Any] = {"text/plain": repr(value)}
+    text = repr(value)
+    data: dict[str, Any] = {
+        "text/plain": text if len(text) <= _LONGEST_REPR else f"{text[:_LONGEST_REPR]}... [cut short]"
+    }
     metadata: dict[str, Any] = {}
     if (pyplot := sys.modules.get("matplotlib.pyplot")) and isinstance(value, pyplot.Figure):
         value.savefig(png := io.BytesIO(), format="png", bbox_inches="tight")

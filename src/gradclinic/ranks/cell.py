@@ -5,7 +5,6 @@ import base64
 import contextlib
 import itertools
 import keyword
-import math
 import shlex
 import sys
 import time
@@ -78,17 +77,18 @@ class Cell:
 
     def run(self, wrap: Callable[[Any], Callable[[int], Any]] = lambda body: body, **extra: Any) -> Launch:
         """Run the cell and show its output. `wrap(body)` runs on each rank and must return `body(rank)`."""
-        options, transcript = self.options, Transcript(self.options.ranks)
+        options = self.options
         with _without_traceback():
             backend = machine.choose_backend(options.ranks, options.backend)
+            machine.check_memory(options.ranks, 0)  # before anything that takes time for each rank
+            transcript = Transcript(options.ranks)
             body = Body(f"%%ddp {self.line}", self.source, self.shell.user_ns, options.pull)
             progress = _Progress(self.shell, machine.describe(options.ranks, backend), transcript)
-            timeout = None if options.timeout == math.inf else options.timeout
             try:
                 return launch(
                     wrap(body),
                     options.ranks,
-                    timeout,
+                    options.timeout,
                     backend,
                     on_output=transcript.add,
                     on_tick=progress.tick,
@@ -119,7 +119,7 @@ class Cell:
         print(f"Wrote {options.export}; the cell was not run. To run it on this machine:")
         print(f"  torchrun --nproc-per-node {options.ranks} {shlex.quote(str(options.export))}")
         if missing:
-            print(f"Could not include {', '.join(missing)}. The script stops where you must supply them.")
+            print(f"Could not include {', '.join(missing)}. The script stops where you must supply each.")
 
 
 class _Progress:

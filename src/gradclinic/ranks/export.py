@@ -21,7 +21,7 @@ _LONGEST_LITERAL = 4000
 _HEADER = '''"""A notebook cell, as a script for torchrun.
 
 One machine:  torchrun --nproc-per-node N SCRIPT
-Several:      torchrun --nnodes M --node-rank I --master-addr HOST --master-port PORT --nproc-per-node N SCRIPT
+Several:      torchrun --nnodes M --node-rank I --master-addr HOST --master-port P --nproc-per-node N SCRIPT
 """'''
 
 _CHOOSE = """\
@@ -49,7 +49,9 @@ def script(
     source: str, notebook: dict[str, Any], history: Sequence[str], backend: str | None
 ) -> tuple[str, list[str]]:
     """The script's text, and the variables that it needs but could not be given."""
-    compile_cell(f"\n{source}")  # so that a syntax error has the editor's line number
+    cell = compile_cell(f"\n{source}")
+    # What an earlier function reads, the cell may well assign before it calls that function.
+    assigned = names.outputs(cell) - {name for name, sure in names.inputs(cell).items() if sure}
     imports, values, missing = {"import os", "import torch"}, [], []
     definitions: dict[str, str] = {}
     pending, seen = [source], set(PROVIDED)
@@ -69,7 +71,7 @@ def script(
             elif definition := _definition(name, notebook[name], history):
                 definitions[name] = definition
                 pending.append(definition)
-            elif used[name]:
+            elif name not in assigned:
                 missing.append(name)
     if torch.get_default_dtype() != torch.float32:
         values.insert(0, f"torch.set_default_dtype({torch.get_default_dtype()})")
@@ -84,7 +86,7 @@ def script(
         _LEAVE,
     ]
     text = "\n\n".join(filter(None, sections)) + "\n"
-    return text, [f"{name} (a {type(notebook[name]).__name__})" for name in missing]
+    return text, [f"{name} ({type(notebook[name]).__name__})" for name in missing]
 
 
 def write(path: Path, text: str) -> None:
@@ -108,6 +110,9 @@ def _is_lazy(module: str) -> bool:
 
 def _import(name: str, value: Any) -> str | None:
     if isinstance(value, types.ModuleType):
+        package, _, last = value.__name__.rpartition(".")
+        if package and last == name:
+            return f"from {package} import {name}"
         return f"import {value.__name__}" + (f" as {name}" if name != value.__name__ else "")
     home = getattr(value, "__module__", None)
     if not isinstance(home, str) or home == "__main__":

@@ -52,7 +52,8 @@ def quote(frame: Frame) -> str:
     if frame.file == CELL_FILE:
         place = f"line {frame.line}"
     elif is_cell(frame.file):
-        place = f"line {frame.line} of the cell that defines {frame.function}"
+        named = frame.function.isidentifier()
+        place = f"line {frame.line} of " + (f"the cell that defines {frame.function}" if named else "a cell")
     else:
         place = f"{os.path.basename(frame.file)}, line {frame.line}"
     source = linecache.getline(frame.file, frame.line).strip()

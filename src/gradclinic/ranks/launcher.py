@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from gradclinic.ranks import link, machine, native, parcel
+from gradclinic.ranks.echo import Echo, limited
 from gradclinic.ranks.frames import Frame
 from gradclinic.ranks.outcome import SIMULTANEOUS_SECONDS, Failure, Launch, Output, first_failure, whereabouts
 from gradclinic.ranks.worker import Job
@@ -21,7 +22,6 @@ _START_SECONDS = 120.0  # for imports and joining the group, which `timeout` doe
 _SETTLE_SECONDS = 1.5  # after a failure, for the other ranks to reach their own end
 _SCRIPT_EXIT_SECONDS = 1.0  # a finished script exits, as under torchrun, so that no peer waits for ever
 _QUIET_SECONDS = 15.0  # without a post, before `give_up` is asked
-_OUTPUT_LIMIT = 200_000  # characters a rank; a picture or table counts as a thousand
 
 
 def run_ranks(
@@ -50,9 +50,10 @@ def launch(
 ) -> Launch:
     """Like `run_ranks`, but return the whole record of the run and leave a rank's failure in it.
 
-    With `join_group=False` only torchrun's variables are set, and `fn` calls `init_process_group` itself.
-    `on_output` takes the ranks' output in place of this process's streams. `on_tick` is called at least ten
-    times a second while they run. `give_up(posts)` is asked whenever the posts dry up; True ends the run as a hang.
+    With `join_group=False`, `fn` is treated like a script under torchrun: it calls `init_process_group`
+    itself, and its output is passed on as it comes. `on_output` takes the output in place of this process's
+    streams. `on_tick` is called at least ten times a second. `give_up(posts)` is asked whenever the posts dry
+    up, and True ends the run as a hang.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function that takes the rank, not {type(fn).__name__}")
@@ -64,11 +65,14 @@ def launch(
     interface = _loopback_interface()
     environment = {**link.environment(), "GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
     job = Job(function, ranks, backend, join_group, environment, os.getcwd(), sys.path, sys.argv)
-    echo = _Echo()
-    watch = _Watch(job, timeout or math.inf, on_output or echo, on_tick or (lambda: None), give_up)
-    with link.borrow() as server:
-        watch.run(server)
-    echo.finish()
+    echo = Echo(labelled=join_group)
+    show = limited(on_output or echo) if join_group else on_output or echo
+    watch = _Watch(job, timeout or math.inf, show, on_tick or (lambda: None), give_up)
+    try:
+        with link.borrow() as server:
+            watch.run(server)
+    finally:
+        echo.finish()
     return watch.result()
 
 
@@ -94,7 +98,6 @@ class _Watch:
         self.release_at: dict[int, float] = {}
         self.posts: list[list[Any]] = [[] for _ in self.ranks]
         self.standing: list[tuple[Frame, ...]] = [() for _ in self.ranks]
-        self.shown = [0 for _ in self.ranks]
 
     def unfinished(self) -> list[int]:
         return [rank for rank in self.ranks if rank not in self.values and rank not in self.failures]
@@ -135,7 +138,7 @@ class _Watch:
     def handle(self, kind: str, rank: int, *details: Any) -> None:
         now = time.monotonic()
         if kind == "output":
-            self.show(Output(rank, *details))
+            self.on_output(Output(rank, *details))
         elif kind == "post":
             self.posts[rank].append(_unpack(details[0], rank))
             self.ask_at = now + _QUIET_SECONDS
@@ -145,7 +148,7 @@ class _Watch:
             if rank in self.unfinished() and not self.stopping:
                 self.fail(native.crash(rank, details[0], text))
             elif text:
-                self.show(Output(rank, "stderr", text))
+                self.on_output(Output(rank, "stderr", text))
         elif kind == "raised":
             self.standing[rank] = details[1]
             if not self.stopping:
@@ -167,29 +170,14 @@ class _Watch:
             self.deadline = now + _SETTLE_SECONDS
         self.failures[failure.rank] = (now, failure)
 
-    def show(self, output: Output) -> None:
-        rank, data = output.rank, output.data
-        room = _OUTPUT_LIMIT - self.shown[rank]
-        if output.kind == "result":
-            self.on_output(output)
-        elif room >= 0:
-            is_text = isinstance(data, str)
-            redraw = is_text and "\r" in data and "\n" not in data  # a progress bar takes no more room
-            self.shown[rank] += 0 if redraw else len(data) if is_text else 1000
-            self.on_output(Output(rank, output.kind, data[:room] if is_text else data))
-            if self.shown[rank] > _OUTPUT_LIMIT:
-                notice = f"\n[output cut short: a rank may show {_OUTPUT_LIMIT:,} characters]\n"
-                self.on_output(Output(rank, output.kind if is_text else "stdout", notice))
-
     def result(self) -> Launch:
         failure = None
         if self.failures:
             failure = first_failure(list(self.failures.values()), self.standing)
         elif stuck := self.unfinished():
             when = f"while starting, after {_START_SECONDS:g}" if self.starting else f"after {self.timeout:g}"
-            failure = Failure(
-                stuck[0], "timeout", "", "the ranks hang" if self.gave_up else f"timed out {when} s"
-            )
+            message = "the ranks hang" if self.gave_up else f"timed out {when} s"
+            failure = Failure(stuck[0], "timeout", "", message)
         return Launch(
             backend=self.job.backend,
             values=[_unpack(self.values[rank], rank) if rank in self.values else None for rank in self.ranks],
@@ -208,31 +196,9 @@ def _unpack(data: bytes, rank: int) -> Any:
         raise parcel.CannotSend(f"what rank {rank} sent back cannot be rebuilt here: {error}") from error
 
 
-class _Echo:
-    """Print the ranks' text on this process's streams, in whole lines so that ranks don't garble each other."""
-
-    def __init__(self) -> None:
-        self.partial: dict[tuple[int, str], str] = {}
-
-    def __call__(self, output: Output) -> None:
-        if isinstance(output.data, str):
-            text = self.partial.pop((output.rank, output.kind), "") + output.data
-            end = max(text.rfind("\n"), text.rfind("\r")) + 1
-            self.partial[output.rank, output.kind] = text[end:]
-            if end:
-                print(text[:end], end="", file=getattr(sys, output.kind), flush=True)
-
-    def finish(self) -> None:
-        for (_, kind), text in sorted(self.partial.items()):
-            if text:
-                print(text, file=getattr(sys, kind), flush=True)
-
-
 @functools.cache
 def _loopback_interface() -> str:
     import psutil
 
-    interfaces = psutil.net_if_addrs().items()
-    return next(
-        (name for name, entries in interfaces if any(e.address == "127.0.0.1" for e in entries)), "lo"
-    )
+    names = {entry.address: name for name, entries in psutil.net_if_addrs().items() for entry in entries}
+    return names.get("127.0.0.1", "lo")

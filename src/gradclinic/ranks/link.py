@@ -61,7 +61,7 @@ class Link:
         assert self.process.stdin and self.process.stdout
         self.commands, self.replies = self.process.stdin, self.process.stdout
         self.ready = self.busy = self.closed = False
-        # A thread reads, so that an interrupt never lands inside a message. The bound slows a flood of prints.
+        # A thread reads, so that an interrupt never lands inside a message. The bound slows a flood.
         self.events: queue.Queue[tuple[Any, ...]] = queue.Queue(256)
         threading.Thread(target=self._read, name="gradclinic-ranks", daemon=True).start()
         _links.add(self)

@@ -44,6 +44,11 @@ def inputs(code: CodeType) -> dict[str, bool]:
     return {name: first_use.get(name) not in _STORES for name in sorted(found)}
 
 
+def outputs(code: CodeType) -> set[str]:
+    """The globals that module-level `code` assigns."""
+    return {step.argval for step in dis.get_instructions(code) if step.opname in _STORES}
+
+
 def submodules(code: CodeType, values: Iterable[Any]) -> list[str]:
     """Imported modules that `code` reaches as attributes, like `etree` in `xml.etree`."""
     words = set(_words(code))

@@ -9,9 +9,16 @@ from gradclinic.ranks.outcome import Failure
 _DUMP = re.compile(r"Fatal Python error:|Windows fatal exception:|(Current t|T)hread 0x.*most recent call")
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x([89a-f][0-9a-f])|u([0-9a-f]{4})|U([0-9a-f]{8}))")
-_LOG_PREFIX = r"^(\[rank\d+\]:)?\[W\d+ [^\]]*\] "
+_LOG = r"^(\[rank\d+\]:)? ?\[%s\d+ [^\]]*\] "
 _NOISE = re.compile(
-    rf"^\[Gloo\] Rank .*\n?|{_LOG_PREFIX}(?!Warning: ).*\n?|{_LOG_PREFIX}| \(function [\w()]+\)$",
+    "|".join(
+        [
+            r"^\[Gloo\] Rank .*\n?",
+            _LOG % "W" + r"(?!Warning: ).*\n?",  # c10d's chatter about sockets; TORCH_WARN is for the user
+            _LOG % "[WEI]",  # the time and the C++ file
+            r" \(function [\w()]+\)$",
+        ]
+    ),
     re.MULTILINE,
 )
 

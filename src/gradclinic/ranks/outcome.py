@@ -112,8 +112,9 @@ def whereabouts(standing: Sequence[tuple[Frame, ...]], finished: Sequence[bool])
 
 
 def _place(stack: tuple[Frame, ...]) -> str:
-    lines = [quote(frame) for frame in reversed(stack) if is_users(frame.file)]
-    return "\n      called from ".join(list(dict.fromkeys(lines))[:4])
+    # A line counts once: recursion repeats it, and so does a comprehension before Python 3.12.
+    lines = {frame[:2]: quote(frame) for frame in reversed(stack) if is_users(frame.file)}
+    return "\n      called from ".join(list(lines.values())[:4])
 
 
 def _headline(launch: Launch, failure: Failure) -> str:

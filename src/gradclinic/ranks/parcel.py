@@ -17,7 +17,7 @@ from gradclinic.ranks.frames import is_cell, remember_source
 # A class that came back by value would overwrite the original's methods with copies, cut off from the
 # notebook's globals. So the launcher remembers what it sent, and a rank returns only the key.
 _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
-_received_classes: dict[int, int] = {}
+_received_classes: dict[type, int] = {}
 
 
 class CannotSend(TypeError):
@@ -45,28 +45,45 @@ def obstacle(value: Any) -> str | None:
 
 
 def unpack(parcel: bytes, gpu: torch.device | None = None) -> Any:
-    """Rebuild a value. Tensors that were on a GPU go to `gpu`, and with none given stay where they were."""
+    """Rebuild a value. Tensors that were on a GPU go to the device `gpu`; with None they stay put."""
 
     def relocate(storage: Any, location: str) -> Any:
         if gpu is None or location == "cpu":
             return None
         return storage if gpu.type == "cpu" else storage.to(device=gpu)
 
-    value, sources, classes = torch.load(io.BytesIO(parcel), map_location=relocate, weights_only=False)
+    if parcel.startswith(pickle.PROTO):
+        value, sources, classes = pickle.loads(parcel)
+    else:
+        value, sources, classes = torch.load(io.BytesIO(parcel), map_location=relocate, weights_only=False)
     for file, lines in sources.items():
         remember_source(file, lines)
-    _received_classes.update({id(cls): key for key, cls in classes.items()})
+    _received_classes.update({cls: key for key, cls in classes.items()})
     return value
+
+
+def received_classes() -> dict[str, type]:
+    """The classes of the launcher's `__main__` that have reached this rank, by name."""
+    return {cls.__name__: cls for cls in _received_classes if cls.__module__ == "__main__"}
+
+
+class _HasTensors(Exception):
+    """Plain pickling met a tensor, so the value needs `torch.save`."""
 
 
 def _pack(value: Any, returning: bool) -> bytes:
     import cloudpickle
 
+    # These two fill up while `value` is written, and are written after it.
     sources: dict[str, list[str]] = {}
     classes: dict[int, type] = {}
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, obj: Any) -> Any:
+            if isinstance(
+                obj, torch.TypedStorage | torch.UntypedStorage
+            ):  # torch.save never lets one get here
+                raise _HasTensors
             if isinstance(obj, types.CodeType):
                 if is_cell(obj.co_filename):
                     sources[obj.co_filename] = linecache.getlines(obj.co_filename)
@@ -75,19 +92,20 @@ def _pack(value: Any, returning: bool) -> bytes:
                 return _with_grad, (*obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL), obj.grad)
             if isinstance(obj, torch.nn.parallel.DistributedDataParallel):
                 raise TypeError("a DDP wrapper is tied to its process group, though its `.module` can travel")
-            if returning and id(obj) in _received_classes:
-                return _sent_class, (_received_classes[id(obj)],)
+            if returning and isinstance(obj, type) and obj in _received_classes:
+                return _sent_class, (_received_classes[obj],)
             reduced = super().reducer_override(obj)
             if isinstance(obj, type) and reduced is not NotImplemented and not returning:
                 classes[id(obj)] = _sent_classes[id(obj)] = obj
             return reduced
 
-    # torch.save, unlike pickle alone, keeps views and their base on one storage.
-    # `sources` and `classes` fill up while `value` is written, and are written after it.
-    module = types.ModuleType("parcel")
-    vars(module).update(Pickler=Pickler)
-    buffer = io.BytesIO()
-    torch.save((value, sources, classes), buffer, module, pickle.HIGHEST_PROTOCOL)
+    try:
+        Pickler(buffer := io.BytesIO()).dump((value, sources, classes))
+    except _HasTensors:
+        # torch.save is slower, but it keeps views and their base on one storage and can change their device.
+        module = types.ModuleType("parcel")
+        vars(module).update(Pickler=Pickler)
+        torch.save((value, sources, classes), buffer := io.BytesIO(), module, pickle.HIGHEST_PROTOCOL)
     return buffer.getvalue()
 
 

@@ -91,7 +91,8 @@ class _Stream(io.RawIOBase):
     def write(self, data: Any) -> int:
         if _this is None or _this.pid != os.getpid():
             return os.write(self.descriptor, data)  # a DataLoader worker's message could split the rank's
-        send("output", self.name, bytes(data).decode(errors="replace"))
+        if data:
+            send("output", self.name, bytes(data).decode(errors="replace"))
         return len(data)
 
 
@@ -106,6 +107,8 @@ def run(rank: int, job: Job, requests: IO[bytes], messages: IO[bytes]) -> None:
         if gpu:
             torch.cuda.set_device(gpu)
         function = parcel.unpack(job.function, gpu)
+        # pickle looks classes up in `__main__`, when the user's code saves a model or gathers objects.
+        vars(sys.modules["__main__"]).update(parcel.received_classes() | vars(sys.modules["__main__"]))
         if job.join_group:
             dist.init_process_group(job.backend, device_id=gpu)
         _seed(rank)
@@ -186,7 +189,7 @@ def _format_warning(
     message: Warning | str, category: type[Warning], filename: str, lineno: int, line: str | None = None
 ) -> str:
     text = str(message).partition(" (Triggered internally at ")[0]
-    place = f"  at {frames.quote(frames.Frame(filename, lineno, 'it'))}\n"
+    place = f"  at {frames.quote(frames.Frame(filename, lineno, ''))}\n"
     return f"{category.__name__}: {text}\n{place if frames.is_users(filename) else ''}"
 
 

@@ -1,0 +1,116 @@
+"""The choice of backend and device: with a pretended GPU count everywhere, and on any real GPUs."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from gradclinic import run_ranks
+from gradclinic.ranks import launch, machine, rank_device
+
+
+def pretend(monkeypatch, gpus, nccl=True):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: nccl)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "nccl", "ranks", "requested", "description"),
+    [
+        (0, False, 2, None, "2 ranks, gloo on the CPU"),
+        (1, True, 2, None, "2 ranks, gloo on the CPU"),
+        (1, True, 1, None, "1 rank, nccl on cuda:0"),
+        (4, True, 2, None, "2 ranks, nccl on cuda:0, cuda:1"),
+        (2, True, 2, "gloo", "2 ranks, gloo on the CPU"),
+        (2, False, 2, None, "2 ranks, gloo on the CPU"),
+    ],
+)
+def test_nccl_is_chosen_only_with_a_gpu_for_each_rank(monkeypatch, gpus, nccl, ranks, requested, description):
+    pretend(monkeypatch, gpus, nccl)
+    assert machine.describe(ranks, machine.choose_backend(ranks, requested)) == description
+
+
+@pytest.mark.parametrize(
+    ("gpus", "nccl", "why"), [(1, True, "2 wanted, 1 visible"), (2, False, "this build")]
+)
+def test_nccl_on_request_is_refused_with_the_reason(monkeypatch, gpus, nccl, why):
+    pretend(monkeypatch, gpus, nccl)
+    with pytest.raises(ValueError, match=why):
+        machine.choose_backend(2, "nccl")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"memory.max": "{limit}", "memory.stat": "anon {used}\nfile 999999999"},
+        {"memory/memory.limit_in_bytes": "{limit}", "memory/memory.stat": "total_rss {used}"},
+    ],
+    ids=["cgroup 2", "cgroup 1"],
+)
+def test_a_containers_memory_limit_counts(files, tmp_path, monkeypatch):
+    (tmp_path / "memory").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text.format(limit=1024 << 20, used=824 << 20))
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    machine.check_memory(2, 0)
+    with pytest.raises(ValueError, match="200 MB is free, which is room for 3"):
+        machine.check_memory(8, 0)
+    with pytest.raises(ValueError, match="room for 1"):
+        machine.check_memory(2, 100 << 20)
+
+
+def test_hiding_the_gpus_after_a_first_launch_reaches_the_ranks(monkeypatch):
+    def look(rank):
+        return os.getppid(), os.environ.get("CUDA_VISIBLE_DEVICES"), torch.cuda.device_count(), rank_device()
+
+    [(first_server, *_)] = run_ranks(look, 1)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    [(server, *seen)] = run_ranks(look, 1, backend="gloo")
+    assert seen == ["-1", 0, torch.device("cpu")]
+    assert server != first_server, "torch reads some variables only once, so the server must be new"
+
+
+def needs_gpus(count):
+    found = torch.cuda.device_count()
+    return pytest.mark.skipif(found < count, reason=f"needs {count} CUDA device(s); found {found}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [pytest.param(count, marks=needs_gpus(count)) for count in (1, 2)])
+def test_each_rank_trains_on_its_own_gpu_after_the_launcher_has_touched_cuda(ranks):
+    x = torch.ones(1, device="cuda:0")
+
+    def step(rank):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(rank_device()))
+        model(x * rank).backward()
+        return dist.get_backend(), str(x.device), torch.cuda.current_device(), model.module.weight.grad
+
+    for rank, (*where, grad) in enumerate(run_ranks(step, ranks)):
+        assert where == ["nccl", f"cuda:{rank}", rank]
+        assert (grad.device.type, grad.item()) == ("cpu", (ranks - 1) / 2)
+
+
+@pytest.mark.gpu
+@needs_gpus(2)
+def test_cuda_visible_devices_decides_which_gpu_a_rank_gets(monkeypatch):
+    def identify(rank):
+        return str(torch.cuda.get_device_properties(rank_device()).uuid)
+
+    second = run_ranks(identify)[1]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[1])
+    assert run_ranks(identify, 1) == [second]
+
+
+@pytest.mark.gpu
+@needs_gpus(2)
+def test_a_rank_that_raises_under_nccl_is_blamed():
+    def fail(rank):
+        if rank == 1:
+            raise ValueError("mine")
+        dist.all_reduce(value := torch.ones(1, device=rank_device()))
+        return value.item()
+
+    failure = launch(fail).failure
+    assert (failure.rank, failure.message) == (1, "mine")
