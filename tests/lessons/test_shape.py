@@ -1,0 +1,104 @@
+"""What every committed lesson has, and what none may have."""
+
+import json
+import re
+import subprocess
+import sys
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
+
+import nbformat
+import pytest
+
+LESSONS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+every_lesson = pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
+
+
+def cells(path, kind=None):
+    return [cell for cell in nbformat.read(path, as_version=4).cells if kind in (None, cell.cell_type)]
+
+
+def tags(cell):
+    return cell.metadata.get("tags", [])
+
+
+def test_the_course_has_ten_lessons_and_thirty_exercises_of_every_sort():
+    assert [path.name[:2] for path in LESSONS] == [f"{n:02}" for n in range(10)]
+    text = "\n".join(cell.source for path in LESSONS for cell in cells(path, "markdown"))
+    sorts = Counter(re.findall(r"### Exercise \d\.\d \((.*?)\)", text))
+    assert sorts.keys() == {"predict", "find the line", "repair", "build"}
+    assert sorts.total() >= 30
+
+
+@every_lesson
+def test_nbval_compares_every_cell(path):
+    code = cells(path, "code")
+    # nbval passes over a cell that has no execution count, or that asks it to.
+    assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
+    assert "nbval" not in json.dumps([[cell.source, tags(cell)] for cell in code]).lower()
+
+
+@every_lesson
+def test_a_cell_raises_exactly_when_it_is_tagged_and_announced(path):
+    announcement = ""
+    for cell in cells(path):
+        if cell.cell_type == "markdown":
+            announcement = " ".join(cell.source.split())
+            continue
+        raised = any(output.output_type == "error" for output in cell.outputs)
+        assert raised == ("raises-exception" in tags(cell)), cell.source
+        assert not raised or "This cell raises." in announcement, cell.source
+
+
+@every_lesson
+def test_stored_outputs_hold_nothing_of_a_machine(path):
+    assert nbformat.read(path, as_version=4).metadata.keys() == {"kernelspec", "language_info"}
+    outputs = [output for cell in cells(path, "code") for output in cell.outputs]
+    text = re.sub(r'base64,[\w+/=]+|"image/png": "[^"]+"', "", json.dumps(outputs))
+    assert not re.findall(r"site-packages|ipykernel_|(?<![\w<.:/])/\w+/\w+|0x[0-9a-f]{6}|widget-view", text)
+    assert all("\n".join(output.get("traceback", [])).count("\n") < 30 for output in outputs)
+
+
+@every_lesson
+def test_ruff_accepts_the_code_inside_magic_cells_too(path):
+    code = "\n".join(re.sub(r"(?m)^%.*", "", cell.source) for cell in cells(path, "code"))
+    rules = ["--select=F,E501,B905", "--ignore=F811", "--config=builtins=['rank','world_size','device']"]
+    command = [sys.executable, "-m", "ruff", "check", *rules, "-"]
+    run = subprocess.run(command, input=code, capture_output=True, text=True, cwd=path.parent)
+    assert run.returncode == 0, run.stdout
+
+
+@every_lesson
+def test_every_cell_has_a_place_on_a_slide(path):
+    kinds = [cell.metadata["slideshow"]["slide_type"] for cell in cells(path)]
+    assert kinds[0] == "slide"
+    assert set(kinds) <= {"slide", "subslide", "fragment", "skip"}
+
+
+@every_lesson
+def test_every_exercise_has_a_folded_hint_and_solution(path):
+    for cell, following in pairwise(cells(path)):
+        if "exercise" in tags(cell):
+            assert re.findall(r"<details><summary>(\w+)", following.source) == ["Hint", "Solution"]
+
+
+@pytest.mark.parametrize("path", LESSONS[1:9], ids=lambda path: path.stem)
+def test_a_lesson_stands_alone(path):
+    opening = cells(path)[0].source
+    assert all(part in opening for part in ("Error: ", "**In short:**", "**Goals:**", "**Time:**"))
+    headings = [h for cell in cells(path, "markdown") for h in re.findall(r"^## (.*)", cell.source, re.M)]
+    shape = ["The story", "Predict", "The mechanism", "The tempting", "The right fix", "The same fault"]
+    assert all(map(str.startswith, headings, shape))
+    assert headings[len(shape) :] == ["Exercises", "Key points"]
+    widgets = [cell for cell in cells(path, "code") if "widgets." in cell.source]
+    pictures = [
+        cell for cell in cells(path, "code") if "gradclinic.draw(" in cell.source or "plots." in cell.source
+    ]
+    for group in (widgets, pictures):
+        assert any("<img" in str(cell.outputs) or "<table" in str(cell.outputs) for cell in group)
+
+
+def test_each_toy_is_under_100_lines():
+    sizes = [sum(len(c.source.splitlines()) for c in cells(path) if "toy" in tags(c)) for path in LESSONS]
+    assert [0 < size < 100 for size in sizes if size] == [True, True]
