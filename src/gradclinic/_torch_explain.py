@@ -5,11 +5,13 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # (owner, name) of what the recorder wraps.
 RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
@@ -31,8 +33,22 @@ SET_GRAD_ENABLED = "_set_grad_enabled"
 unobserved = torch._C.DisableTorchFunction
 next_sequence_number = torch.autograd._get_sequence_nr
 running_node = torch._C._current_autograd_node
-inside_transform = torch._C._are_functorch_transforms_active
 Accumulator = torch._C._functions.AccumulateGrad
+
+
+def out_of_sight() -> bool:
+    """Whether tensors are stand-ins now: under `torch.func`, `torch.jit.trace` or the compiler."""
+    faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return faking or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+
+
+def never_compile(function: F, nor_its_calls: bool = False) -> F:
+    """Have torch.compile run this function as it is. Unlike `torch.compiler.disable`, this imports nothing."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if nor_its_calls else default)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
 
 
 def pack_hook() -> Callable[..., Any] | None:

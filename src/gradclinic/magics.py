@@ -1,8 +1,15 @@
 """The cell magics that `%load_ext gradclinic` registers."""
 
+import ast
+import sys
 from typing import Any
 
+from gradclinic import script
+from gradclinic.explain.joined import proves_hang
+from gradclinic.explain.report import Report
+from gradclinic.explain.session import Session
 from gradclinic.ranks.cell import Cell
+from gradclinic.ranks.frames import CELL_FILE
 
 
 def register(ipython: Any) -> None:
@@ -23,7 +30,57 @@ def register(ipython: Any) -> None:
         cell = Cell(ipython, line, source)
         if cell.options.export:
             cell.export()
+        elif cell.options.explain:
+            result = cell.run(script.recorded, give_up=proves_hang)
+            _show(script.report_of(result), CELL_FILE)
+            cell.finish(result)
         else:
             cell.finish(cell.run())
 
+    def explain(line: str, source: str) -> Any:
+        """Run the cell as usual, and name the lines behind an autograd error or a silent overwrite.
+
+        If the cell raises, the report comes first and torch's own error follows it.
+        """
+        from IPython.core.error import UsageError
+
+        __tracebackhide__ = True
+        if line.strip():
+            raise UsageError(f"%%explain takes no arguments, but got {line.strip()!r}")
+        if source.lstrip().startswith("%%ddp"):
+            raise UsageError("%%explain cannot see into other processes: use `%%ddp --explain`")
+        file, statements, expression = _compile_cell(ipython, source)
+        session = Session(add_note=False)
+        try:
+            with session:
+                exec(statements, ipython.user_global_ns, ipython.user_ns)
+                return expression and eval(expression, ipython.user_global_ns, ipython.user_ns)
+        finally:
+            _show(session.report, file)
+
     ipython.register_magic_function(ddp, "cell")
+    ipython.register_magic_function(explain, "cell")
+
+
+def _compile_cell(ipython: Any, source: str) -> tuple[str, Any, Any]:
+    """The cell's file name, its statements, and the last expression if its value is to be shown."""
+    # The magic's own line comes first, so that line numbers are those that the editor shows.
+    blank = len(source) - len(source.lstrip("\n"))
+    code = "#%%explain\n" + "\n" * blank + ipython.transform_cell(source)
+    number = len(ipython.history_manager.input_hist_parsed) - 1
+    file = ipython.compile.cache(code, number, raw_code=f"%%explain\n{source}")
+    tree = ipython.transform_ast(ipython.compile.ast_parse(code, file))
+    expression = None
+    if tree.body and isinstance(last := tree.body[-1], ast.Expr) and not source.rstrip().endswith(";"):
+        expression = ipython.compile(ast.Expression(last.value), file, "eval")
+        tree.body.pop()
+    return file, ipython.compile(tree, file, "exec"), expression
+
+
+def _show(report: Report, cell: str) -> None:
+    from IPython.display import display
+
+    report.cell = cell
+    if report.findings or report.error is None:
+        sys.stdout.flush()
+        display(report)

@@ -16,13 +16,14 @@ from gradclinic.explain.report import Error, Report
 from gradclinic.explain.session import Session
 from gradclinic.explain.torchrun import Torchrun
 from gradclinic.ranks import Launch, RankError, launch, post
+from gradclinic.ranks.frames import is_users
 
 
 def explain_ranks(
     fn: Callable[[int], Any], ranks: int = 2, timeout: float | None = 60, backend: str | None = None
 ) -> Report:
     """Run `fn(rank)` as `run_ranks` does, and return one report for all ranks. A rank's failure is in it."""
-    report = report_of(launch(recorded(fn), ranks, timeout, backend))
+    report = report_of(launch(recorded(fn), ranks, timeout, backend, give_up=joined.proves_hang))
     report.cell = sites.cell_of(sys._getframe(1))
     return report
 
@@ -44,7 +45,7 @@ def report_of(run: Launch) -> Report:
     failure = run.failure
     if failure is None:
         return joined.join(run.posts, None)
-    users = [[frame for frame in stack if sites.is_users(frame.file)] for stack in run.standing]
+    users = [[frame for frame in stack if is_users(frame.file)] for stack in run.standing]
     standing = [sites.Site(*stack[-1]) if stack else None for stack in users]
     error = Error(failure.type or failure.how, failure.message)
     return joined.join(run.posts, joined.Ending(failure.rank, error, failure.how == "timeout", standing))
@@ -71,7 +72,7 @@ def explain_script(
         sys.stderr.writelines(traceback.format_exception_only(error))
         return publish(Report(Error(type(error).__name__, str(error))))
     if ranks is not None:
-        run = launch(recorded(main), ranks, timeout, "gloo", join_group=False)
+        run = launch(recorded(main), ranks, timeout, "gloo", join_group=False, give_up=joined.proves_hang)
         try:
             run.raise_failure()
         except RankError as error:

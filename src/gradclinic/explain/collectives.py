@@ -81,7 +81,7 @@ def _signature(method: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """What the ranks must agree on. A barrier has no size, and the others here may be uneven."""
     uneven = any(word in method for word in ("barrier", "to_all", "toall")) or method in ("gather", "scatter")
     root = next((arg.rootRank for arg in args if hasattr(arg, "rootRank")), None)
-    return method, () if uneven else _sizes(tensors_in(args[:2])[-1:]), root
+    return method, () if uneven else _sizes(tensors_in(args[1:2] if "scatter" in method else args[:1])), root
 
 
 def _sizes(tensors: Any) -> tuple[int, ...]:

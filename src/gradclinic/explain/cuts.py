@@ -24,11 +24,11 @@ from gradclinic.explain.sites import Site
 # is the likelier mistake. The last two mean only that there never was a graph.
 _REASONS = {
     "checkpoint": (
-        "none of this reentrant checkpoint's tensor arguments requires grad, so its result has no graph",
+        "no argument of this reentrant checkpoint requires grad",
         "Pass `use_reentrant=False`.",
     ),
     "function": (
-        "none of this Function's tensor arguments requires grad, so its result has no graph",
+        "no argument of this custom Function requires grad",
         "Pass the tensors that need gradients to `apply` as arguments of their own.",
     ),
     "rebuilt": (
@@ -219,7 +219,7 @@ class Cuts(Family):
         first = cuts[0]
         spans = sum((span("cause", c.site, _REASONS[c.reason][0].format(c.name)) for c in cuts[:2]), ())
         if len({cut.site and cut.site.place for cut in cuts}) > 1:
-            message += ": it has several sources and none has one. Some of these may be meant"
+            message += ": more than one path into it is cut, and some of the cuts may be meant"
         elif first.also[0] and first.also[0].place != (first.site and first.site.place):
             spans = spans[:1] + span("cause" if first.site else "related", *first.also)
         if first.site is None:

@@ -20,7 +20,7 @@ from gradclinic import _torch_explain as _torch
 from gradclinic.explain import sites
 from gradclinic.explain.collectives import Collectives
 from gradclinic.explain.recorder import Call, Family, Recorder
-from gradclinic.explain.records import Backward, Op, Pass, origin_of, storage_of
+from gradclinic.explain.records import Backward, Op, Pass, origin_of
 from gradclinic.explain.report import Finding, quoted, span
 from gradclinic.explain.sites import Site
 from gradclinic.graph.nodes import walk
@@ -57,16 +57,22 @@ class Reducer:
     names: dict[int, str]  # of the parameters that it averages, by id
     static: bool
     finds_unused: bool
+    shared: bool  # with at least one other rank
     forwards: deque[Forward] = field(default_factory=lambda: deque(maxlen=64))
     armed: Op | None = None
     started: Site | None = None  # the backward that began the reduction
     marks: dict[int, list[Mark]] = field(default_factory=dict)
+    idle: set[int] = field(default_factory=set)  # a static graph does without these
     last_use: dict[int, Op] = field(default_factory=dict)
     reductions: int = 0
     averaged_at: int = -1  # the tick of the latest
-    storages: frozenset[int] = frozenset()
     rebuilt: bool = False
     unfinished: bool = False
+
+    @property
+    def missing(self) -> list[int]:
+        """The parameters that the reduction still waits for."""
+        return [key for key in self.names if key not in self.marks and key not in self.idle]
 
     def forward_of(self, op: Op) -> Forward | None:
         return next((f for f in self.forwards if f.op.tick < op.tick < f.ended), None)
@@ -79,7 +85,7 @@ class Ddp(Family):
         self.reducers: weakref.WeakKeyDictionary[nn.Module, Reducer] = weakref.WeakKeyDictionary()
         self.collectives = Collectives(recorder)
         self._count = 0
-        self._backward_site: Site | None = None
+        self.backward_site: Site | None = None
         self._entered: Reducer | None = None
         recorder.wrap(DistributedDataParallel, "__init__", self._construct)
         recorder.wrap(DistributedDataParallel, "forward", self._forward)
@@ -116,9 +122,8 @@ class Ddp(Family):
         named = ddp.module.named_parameters()
         names = {id(p): name for name, p in named if p.requires_grad and name not in ddp.parameters_to_ignore}
         finds_unused = ddp.find_unused_parameters and not ddp.static_graph
-        group = weakref.ref(ddp.process_group)
-        self.reducers[ddp.module] = Reducer(self._count, group, names, ddp.static_graph, finds_unused)
-        self.reducers[ddp.module].storages = frozenset(id(storage_of(p)) for p in ddp.module.parameters())
+        group, shared = weakref.ref(ddp.process_group), ddp.process_group.size() > 1
+        self.reducers[ddp.module] = Reducer(self._count, group, names, ddp.static_graph, finds_unused, shared)
         self._count += 1
 
     def _forward(self, forward: Callable[..., Any], ddp: Any, *args: Any, **kwargs: Any) -> Any:
@@ -163,7 +168,7 @@ class Ddp(Family):
         if not self._count or not run.accumulates:
             return
         if not run.nested:
-            self._backward_site = run.op.site
+            self.backward_site = run.op.site
         running = set(backward.nodes)
         leaves: dict[Any, list[Op]] = defaultdict(list)
         for node in backward.nodes:
@@ -173,7 +178,7 @@ class Ddp(Family):
         for reducer in self.reducers.values():
             mine = [leaf for leaf in leaves if id(leaf) in reducer.names] if reducer.armed else []
             if mine and not any(mark.run for marks in reducer.marks.values() for mark in marks):
-                reducer.started = self._backward_site
+                reducer.started = self.backward_site
                 signature = ("gradients", reducer.index)
                 self.collectives.note(reducer.group(), GRADIENT_AVERAGE, signature, reducer.started)
             for leaf in mine:
@@ -184,7 +189,9 @@ class Ddp(Family):
         for reducer in () if backward.run.nested else list(self.reducers.values()):
             if not any(mark.run for marks in reducer.marks.values() for mark in marks):
                 continue
-            done = len(reducer.marks) == len(reducer.names) or reducer.static
+            if reducer.static and not reducer.reductions:
+                reducer.idle = reducer.names.keys() - reducer.marks.keys()
+            done = not reducer.missing
             if self.recorder.send and (reducer.unfinished or not done):
                 self.recorder.send(Unfinished(reducer.index, None if done else _unused(reducer, None)))
             reducer.unfinished = not done
@@ -199,7 +206,7 @@ class Ddp(Family):
         if "Expected to mark a variable ready only once" in message and isinstance(during, Backward):
             for reducer in self.reducers.values():
                 if twice := {key: marks for key, marks in reducer.marks.items() if len(marks) > 1}:
-                    return _ready_twice(reducer, twice, self._backward_site)
+                    return _ready_twice(reducer, twice, self.backward_site)
             return Finding(
                 "ready_twice", "a parameter was marked ready twice, the first time unseen", _RECORD_MORE
             )
@@ -239,7 +246,7 @@ def _ready_twice(reducer: Reducer, twice: dict[int, list[Mark]], failure: Site |
             fix = "Return everything that the loss uses from `forward`, as tensors in a tuple, list or dict."
         spans = unused + spans if not earlier or outside else spans + unused
     elif first.run.nested or second.run.nested:
-        why = "because each reentrant checkpoint runs a backward of its own"
+        why = "each reentrant checkpoint runs a backward of its own"
         spans = ()
         for mark, ordinal in ((first, "marked"), (second, "marked again")):
             assert mark.run
@@ -263,13 +270,10 @@ def _ready_twice(reducer: Reducer, twice: dict[int, list[Mark]], failure: Site |
 
 def _unused(reducer: Reducer | None, failure: Site | None) -> Finding:
     spans = span("failure", failure, "the next forward finds the reduction unfinished")
-    missing = [key for key in reducer.names if key not in reducer.marks] if reducer and reducer.armed else []
+    missing = reducer.missing if reducer and reducer.armed else []
     if reducer is None or reducer.armed is None or not missing:
         message = "some parameters got no gradient, and it cannot be told which"
-        fix = "With `static_graph=True`, every iteration must use the same parameters."
-        return Finding(
-            "unused_parameters", message, fix if reducer and reducer.static else _RECORD_MORE, spans
-        )
+        return Finding("unused_parameters", message, _RECORD_MORE, spans)
     names = tuple(reducer.names[key] for key in missing)
     uses = [reducer.last_use.get(key) for key in missing]
     dropped = [use for use in uses if use and use.tick > reducer.armed.tick]
@@ -285,7 +289,11 @@ def _unused(reducer: Reducer | None, failure: Site | None) -> Finding:
             if any(uses)
             else "Remove them, or freeze them before wrapping: DDP waits for all that required grad then."
         )
-    if not reducer.finds_unused:
+    if reducer.static:
+        fix = (
+            "With `static_graph=True` every iteration must use the same parameters. Drop it, or keep to them."
+        )
+    elif not reducer.finds_unused:
         fix += " If they are meant to be idle at times, pass `find_unused_parameters=True`."
     message = f"{quoted(names)} got no gradient, so DDP's reduction never finished"
     return Finding("unused_parameters", message, fix, spans, names)

@@ -8,12 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gradclinic import _torch_explain as _torch
 from gradclinic.explain.ddp import Ddp, Reducer
 from gradclinic.explain.names import Names
 from gradclinic.explain.recorder import Call, Recorder
 from gradclinic.explain.records import Op, Pass, Write, storage_of
 from gradclinic.explain.report import Finding, quoted, span
 from gradclinic.explain.sites import Site
+
+Name = tuple[int, str]  # a reducer's index, and a parameter's name in its module
+_OUTSIDE = -1
 
 # why: (the message's end, what the forward line did, the fix)
 _WHY = {
@@ -46,130 +50,127 @@ class Local(NamedTuple):
     why: str
     forward: Site | None
     backward: Site | None
+    step: Site | None = None  # the update that used it
+    by_optimizer: bool = False
 
 
 @dataclass
 class Weight:
-    """A parameter that has had a local gradient."""
+    """A parameter that took part in a backward along with a wrapped module."""
 
     parameter: "weakref.ref[Tensor]"
-    name: tuple[int, str]  # which reducer's (-1 for none), and its name there
-    first: float | None  # its norm at the start, for one that is in no wrapped module
+    name: Name
+    first_norm: float  # for one that is in no wrapped module; DDP has made the others equal
     local: Local | None = None
-    stepped: tuple[Local, Site | None] | None = None  # the first update from a local gradient
+    stepped: Local | None = None  # the first update from a local gradient
     norm: Tensor | None = None  # after the latest such update
+    undoable: bool = False  # that update was no optimizer's, and an averaged backward has followed it
 
 
 class Evidence(NamedTuple):
     """Sent at the end, for `joined` to check against the other ranks' weights."""
 
-    suspects: list[tuple[Finding, dict[Any, tuple[float | None, float]]]]  # each name's first and last norm
-    samples: dict[tuple[int, int], dict[str, tuple[float, Site | None]]]  # by reducer and forward
+    suspects: list[tuple[Finding, dict[Name, tuple[float, float]]]]  # with each first and last norm
+    samples: dict[tuple[int, int], dict[str, tuple[float, Site | None]]]  # by reducer and reduction
 
 
 class Drift(Ddp):
-    """Follows gradients past the reducer. Ranks that average by hand, gradients or weights, are left alone."""
+    """Follows gradients past the reducer. Ranks that average gradients or weights by hand are left alone."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self._weights: dict[int, Weight] = {}  # by the id of the parameter's storage
-        self._by_hand: set[int] = set()  # storages that the user's own collectives keep in step
-        self._exchanged = 0  # elements in the largest such collective since the last backward
-        self._grads: dict[int, Weight] = {}
-        self._samples: dict[tuple[int, int], dict[str, tuple[Tensor, Site | None, int]]] = {}
-        self._backwards = 0
+        self._weights: dict[int, Weight] = {}  # by the parameter's id
+        self._homes: dict[int, list[Weight]] | None = None  # by the id of its storage, or its gradient's
+        self._by_hand: set[Name] = set()  # weights that the user's own collectives keep in step
+        self._exchanged = 0  # elements in the user's largest collective since the last backward began
+        self._samples: dict[tuple[int, int], dict[str, tuple[Tensor, Site | None]]] = {}
         super().__init__(recorder)
 
     def reached(self, run: Pass, leaves: dict[Any, list[Op]]) -> None:
-        self._exchanged, self._grads = 0, {}
-        self._backwards += 1
-        reducers = [r for r in self.reducers.values() if r.group() is None or r.group().size() > 1]
-        if not any(id(leaf) in reducer.names for reducer in reducers for leaf in leaves):
-            return
-        for leaf, uses in leaves.items():
-            reducer = next((r for r in reducers if id(leaf) in r.names), None)
-            if isinstance(leaf, nn.Parameter) and not (reducer and reducer.armed):
-                self._weight(leaf, reducer).local = self._why(reducer, run, uses)
+        self._exchanged, self._homes = 0, None
+        owners = {
+            leaf: r for r in self.reducers.values() for leaf in leaves if id(leaf) in r.names and r.shared
+        }
+        for leaf, uses in leaves.items() if owners else ():
+            if isinstance(leaf, nn.Parameter):
+                reducer, weight = owners.get(leaf), self._weight(leaf)
+                if not (reducer and reducer.armed):
+                    weight.local = self._why(reducer, run, uses)
 
     def _why(self, reducer: Reducer | None, run: Pass, uses: list[Op]) -> Local:
         use = uses[0].site if uses else None
         if reducer is None:
-            return Local("unknown to DDP", use, self._backward_site)
-        latest = reducer.forwards[-1] if reducer.forwards else None
-        forward = next(filter(None, map(reducer.forward_of, uses)), None)
-        if run.nested and latest and not latest.synced:
-            forward = latest  # a checkpoint ran its ops again, outside any forward
+            return Local("unknown to DDP", use, self.backward_site)
+        # A reentrant checkpoint runs its ops again, outside any forward: go by where it was called.
+        forward = next(filter(None, map(reducer.forward_of, [run.op] if run.nested else uses)), None)
         if forward and not forward.synced:
-            return Local("no_sync", forward.op.site, self._backward_site)
+            return Local("no_sync", forward.op.site, self.backward_site)
         if forward or (uses and uses[0].tick < reducer.averaged_at):
-            return Local("late", None, self._backward_site)
-        return Local(
-            "bypass", use and (use.caller if use.in_forward and use.caller else use), self._backward_site
-        )
+            return Local("late", None, self.backward_site)
+        return Local("bypass", use.caller if use and use.in_forward else use, self.backward_site)
 
-    def _weight(self, parameter: Tensor, reducer: Reducer | None) -> Weight:
-        key = id(storage_of(parameter))
-        if key not in self._weights or self._weights[key].parameter() is not parameter:
-            first = None
-            if reducer:
-                name = (reducer.index, reducer.names[id(parameter)])
-            elif inside := [
-                (r.index, n)
-                for m, r in self.reducers.items()
-                for n, p in m.named_parameters()
-                if p is parameter
-            ]:
-                name = inside[0]
-            else:
-                name, first = (-1, ""), _norm(parameter).item()
-            weights = self._weights
+    def _weight(self, parameter: Tensor) -> Weight:
+        key, weights = id(parameter), self._weights
+        if key not in weights or weights[key].parameter() is not parameter:
+            reducers = self.reducers.items()
+            inside = ((r.index, n) for m, r in reducers for n, p in m.named_parameters() if p is parameter)
+            name = next(inside, (_OUTSIDE, ""))
             reference = weakref.ref(parameter, lambda _: weights[key].stepped or weights.pop(key))
-            self._weights[key] = Weight(reference, name, first)
-        return self._weights[key]
+            weights[key] = Weight(reference, name, _norm(parameter).item() if name[0] == _OUTSIDE else 0.0)
+        return weights[key]
 
     def averaged(self, reducer: Reducer) -> None:
-        for weight in self._weights.values():
-            if id(weight.parameter()) in reducer.names:
-                weight.local = None
+        for weight in filter(None, map(self._weights.get, reducer.names)):
+            weight.local, weight.undoable = (
+                None,
+                weight.stepped is not None and not weight.stepped.by_optimizer,
+            )
 
     def before_call(self, call: Call) -> None:
         if call.collective:
-            self._exchanged = max(self._exchanged, *(t.numel() for t in call.inputs), 0)
-            if not self._grads:
-                pairs = [(w.parameter(), w) for w in self._weights.values()]
-                self._grads = {
-                    id(storage_of(p.grad)): w for p, w in pairs if p is not None and p.grad is not None
-                }
-        elif call.name in (".grad =", ".data =") and self._count:
-            key = id(storage_of(call.args[0]))
+            self._exchanged = max([self._exchanged, *(tensor.numel() for tensor in call.inputs)])
+        elif call.name in (".grad =", ".data =") and (weight := self._weights.get(id(call.args[0]))):
             if call.name == ".data =":
-                self.wrote(call.args[0], Write(call.op, 0, 0))
-            elif key in self._weights and (call.args[1] is None or self._exchanged >= call.args[0].numel()):
-                self._weights[key].local = None
+                self._updated(weight, call.args[0], call.op)
+            elif call.args[1] is None or self._exchanged >= call.args[0].numel():
+                weight.local = None
 
     def wrote(self, tensor: Tensor, write: Write) -> None:
-        if not self._count or not self._backwards:
+        if not self._weights:
             return
-        key = id(storage_of(tensor))
-        exchanged = self._exchanged >= tensor.numel() and not write.op.name.endswith(".step")
-        if exchanged and key in self._grads:
-            self._grads[key].local = None
-        elif exchanged and self._is_weight(key):
-            self._by_hand.add(key)
-        elif (
-            (weight := self._weights.get(key))
-            and weight.local
-            and (parameter := weight.parameter()) is not None
-        ):
-            if parameter.grad is not None:
-                if weight.name[0] < 0 and weight.stepped is None:
-                    name, _ = Names().memory(storage_of(parameter))
-                    weight.name = (-1, name or f"a parameter of shape {list(parameter.shape)}")
-                weight.stepped = weight.stepped or (weight.local, write.op.site)
-                weight.norm = _norm(parameter)
-            weight.local = None
+        if weight := self._weights.get(id(tensor)):
+            return self._updated(weight, tensor, write.op)
+        storage = storage_of(tensor)
+        # Inside backward, hooks write to gradients that are only now being made.
+        if self._homes is None or (_torch.running_node() is not None and id(storage) not in self._homes):
+            self._homes = defaultdict(list)
+            for weight in self._weights.values():
+                for part in _parts(weight):
+                    self._homes[id(storage_of(part))].append(weight)
+        for weight in self._homes.get(id(storage), ()):
+            parts = _parts(weight)
+            if parts and storage_of(parts[0]) is storage:
+                self._updated(weight, parts[0], write.op)
+            elif parts[1:] and storage_of(parts[1]) is storage and self._exchanged >= parts[1].numel():
+                weight.local = None
 
-    def _is_weight(self, key: int) -> bool:
-        return key in self._weights or any(key in r.storages for r in self.reducers.values())
+    def _updated(self, weight: Weight, parameter: Tensor, op: Op) -> None:
+        by_optimizer = op.name.endswith(".step")
+        if self._exchanged >= parameter.numel() and not by_optimizer:
+            self._by_hand.add(weight.name)
+        elif (
+            weight.local
+            and parameter.grad is not None
+            and op.layer is None
+            and not op.name.startswith("copy_")
+        ):
+            if weight.name == (_OUTSIDE, ""):
+                name, _ = Names().memory(storage_of(parameter))
+                weight.name = (_OUTSIDE, name or f"a parameter of shape {list(parameter.shape)}")
+            weight.stepped = weight.stepped or weight.local._replace(step=op.site, by_optimizer=by_optimizer)
+            weight.norm, weight.undoable = _norm(parameter), False
+        elif weight.undoable and not by_optimizer:  # as in sharpness-aware training: there, and back again
+            weight.stepped, weight.undoable = None, False
+        weight.local = None
 
     def armed(self, module: nn.Module, reducer: Reducer) -> None:
         """Sample the weights: in a healthy group they are equal whenever an averaged forward begins."""
@@ -177,52 +178,60 @@ class Drift(Ddp):
         if self.recorder.send and (turn < 256 or turn % 64 == 0):
             sample = self._samples[reducer.index, turn] = {}
             for name, parameter in module.named_parameters():
-                if id(parameter) in reducer.names and (storage := storage_of(parameter)) is not None:
+                weight, storage = self._weights.get(id(parameter)), storage_of(parameter)
+                moved = weight is not None and weight.stepped is not None and not weight.stepped.by_optimizer
+                if id(parameter) in reducer.names and storage is not None and not moved:
                     write = self.recorder.last_writes.get(storage)
-                    sample[name] = (_norm(parameter), write and write.op.site, id(storage))
+                    sample[name] = (
+                        _norm(parameter),
+                        write.op.site if write and "DDP" not in write.op.name else None,
+                    )
             for old in [key for key in self._samples if key[0] == reducer.index][1:-3]:
                 del self._samples[old]
 
     def conclude(self) -> list[Finding]:
         """One rank alone can be sure only of parameters inside a wrapped module."""
-        return [finding for finding, norms in self._suspects() if all(index >= 0 for index, _ in norms)]
+        return [finding for finding, norms in self._suspects() if all(name[0] != _OUTSIDE for name in norms)]
 
     def evidence(self) -> Evidence:
         samples = {
             turn: {
-                name: (norm.item(), site)
-                for name, (norm, site, key) in sample.items()
-                if key not in self._by_hand
+                n: (norm.item(), site)
+                for n, (norm, site) in sample.items()
+                if (turn[0], n) not in self._by_hand
             }
             for turn, sample in self._samples.items()
         }
         return Evidence(self._suspects(), samples)
 
-    def _suspects(self) -> list[tuple[Finding, dict[Any, tuple[float | None, float]]]]:
-        groups: dict[Any, dict[Any, tuple[float | None, float]]] = defaultdict(dict)
-        for key, weight in self._weights.items():
-            if weight.stepped and weight.norm is not None and key not in self._by_hand:
-                local, step = weight.stepped
-                groups[local.why, local.backward, weight.name[0] < 0].setdefault("first", weight.stepped)
-                groups[local.why, local.backward, weight.name[0] < 0][weight.name] = (
-                    weight.first,
-                    weight.norm.item(),
-                )
-        return [(_finding(*norms.pop("first"), norms), norms) for norms in groups.values()]
+    def _suspects(self) -> list[tuple[Finding, dict[Name, tuple[float, float]]]]:
+        groups: dict[Any, tuple[Local, dict[Name, tuple[float, float]]]] = {}
+        for weight in sorted(self._weights.values(), key=lambda weight: weight.name):
+            if weight.stepped and weight.norm is not None and weight.name not in self._by_hand:
+                key = (weight.stepped.why, weight.stepped.backward, weight.name[0] == _OUTSIDE)
+                _, norms = groups.setdefault(key, (weight.stepped, {}))
+                norms[weight.name] = (weight.first_norm, weight.norm.item())
+        return [
+            (_finding(local, tuple(name for _, name in norms)), norms) for local, norms in groups.values()
+        ]
 
 
-def _finding(local: Local, step: Site | None, norms: dict[Any, Any]) -> Finding:
+def _finding(local: Local, names: tuple[str, ...]) -> Finding:
     reason, forward_label, fix = _WHY[local.why]
-    names = tuple(sorted(name for _, name in norms))
     spans = span("cause", local.forward, forward_label)
     spans += span("cause", local.backward, "these gradients were never averaged")
-    spans += span("failure", step, "each rank steps on its own gradients here")
+    spans += span("failure", local.step, "each rank steps on its own gradients here")
     return Finding(
         "rank_divergence", f"the ranks drift apart in {quoted(names)}: {reason}", fix, spans, names
     )
 
 
+def _parts(weight: Weight) -> list[Tensor]:
+    """The parameter and its gradient, as far as they exist."""
+    parameter = weight.parameter()
+    return [] if parameter is None else [parameter] if parameter.grad is None else [parameter, parameter.grad]
+
+
 def _norm(parameter: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(
-        parameter.detach(), dtype=None if parameter.is_complex() else torch.float64
-    )
+    precise = torch.complex128 if parameter.is_complex() else torch.float64
+    return torch.linalg.vector_norm(parameter.detach(), dtype=precise)

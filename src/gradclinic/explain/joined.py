@@ -38,14 +38,12 @@ def join(logs: Logs, ending: Ending | None) -> Report:
     if ending is not None:
         findings.append(_explain(logs, reports, ending))
     for rank, report in enumerate(reports):
-        explained = isinstance(report.error, Error) and report.error.type not in (
-            "SystemExit",
-            "KeyboardInterrupt",
-        )
-        silent = [finding for finding in report.findings[explained:] if finding.kind != "rank_divergence"]
-        findings += [replace(finding, ranks=(rank,)) for finding in silent]
+        # A rank's "unknown" is mostly the echo of another's failure, and its drift is only a suspicion.
+        sure = [finding for finding in report.findings if finding.kind not in ("unknown", "rank_divergence")]
+        findings += [replace(finding, ranks=(rank,)) for finding in sure]
     if not any(finding.kind in ("collective_mismatch", "unused_parameters") for finding in findings):
         findings += _divergence([_last(log, Evidence) for log in logs])
+    findings.sort(key=lambda finding: finding.kind == "unknown")
     return Report(ending and ending.error, _merged(findings), notes)
 
 
@@ -56,32 +54,41 @@ def is_communication(error: Error) -> bool:
 
 def proves_hang(logs: Logs) -> bool:
     """Whether ranks that have gone quiet can never go on, as opposed to one of them being slow."""
-    waiting = any((last := _last(log, Unfinished)) and last.finding for log in logs)
-    turns = list(_turns(logs))
-    ahead = any(None in turn.values() for _, turn in turns)
-    return any(_disagree(turn) for _, turn in turns) or (waiting and ahead) or len(_waits(logs)) > 1
+    turns = [turn for _, turn in _turns(logs)]
+    ended = {rank for rank, log in enumerate(logs) if _last(log, Report)}
+    waiting = {rank for turn in turns for rank, entry in turn.items() if entry}
+    absent = {rank for turn in turns for rank, entry in turn.items() if entry is None}
+    gone_on = {
+        rank
+        for rank in waiting | ended
+        if _unfinished(logs[rank]) and not isinstance(logs[rank][-1], Unfinished)
+    }
+    return any(map(_disagree, turns)) or bool(gone_on) or bool(absent and absent <= ended | waiting)
+
+
+def _unfinished(log: Sequence[Any]) -> Finding | None:
+    latest = {record.reducer: record.finding for record in log if isinstance(record, Unfinished)}
+    return next(filter(None, latest.values()), None)
 
 
 def _explain(logs: Logs, reports: list[Report], ending: Ending) -> Finding:
-    own = reports[ending.rank].findings[:1] if reports[ending.rank].error else []
-    if own and own[0].kind != "unknown":
-        same = [r for r, report in enumerate(reports) if report.findings[:1] == own]
-        return replace(own[0], ranks=tuple(same))
-    stuck = ending.hang or is_communication(ending.error)
-    if stuck:
-        # A rank whose reduction never finished goes on alone, and leaves the others waiting in theirs.
-        for rank, log in enumerate(logs):
-            waiting = {record.reducer: record.finding for record in log if isinstance(record, Unfinished)}
-            if finding := next(filter(None, waiting.values()), None):
-                return replace(finding, ranks=(rank,))
-    # A collective that met the wrong partner can fail in any way at all. One that met none only waits.
+    own = reports[ending.rank].findings if reports[ending.rank].error else []
+    if own and own[-1].kind != "unknown" and not ending.hang:
+        return replace(own[0], ranks=(ending.rank,))
     turns = list(_turns(logs))
-    for before, turn in sorted(turns, key=lambda pair: not _disagree(pair[1])):
-        if stuck or (_disagree(turn) and turn.get(ending.rank)):
-            return _mismatch(before, turn, logs, ending)
+    # A collective that met the wrong partner can fail in any way at all. One that met none only waits.
+    stuck = [pair for pair in turns if _disagree(pair[1]) and pair[1].get(ending.rank)]
+    # Ranks that were only stopped at a deadline may have been slow, with one a turn ahead by chance.
+    waited = proves_hang(logs) if ending.hang else is_communication(ending.error)
+    for rank, log in enumerate(logs) if stuck or waited or (turns and not own and not ending.hang) else ():
+        # A rank whose reduction never finished goes on alone, and leaves the others waiting in theirs.
+        if finding := _unfinished(log):
+            return replace(finding, ranks=(rank,))
+    if stuck or (waited and turns):
+        return _mismatch(*(stuck or turns)[0], logs, ending)
     site = ending.standing[ending.rank] if ending.standing else None
-    subject = "this hang" if ending.hang else f"this {ending.error.type}"
-    return replace(own[0] if own else unknown(subject, site), ranks=(ending.rank,))
+    subject = "this hang" if ending.hang else f"the end of rank {ending.rank}, which {ending.error.message}"
+    return replace(own[-1] if own else unknown(subject, site), ranks=(ending.rank,))
 
 
 Turn = dict[int, Collective | None]  # what each rank of a group entered as its n-th collective
@@ -107,13 +114,6 @@ def _turns(logs: Logs) -> Iterator[tuple[Turn, Turn]]:
 
 def _disagree(turn: Turn) -> bool:
     return len({entry.signature for entry in turn.values() if entry}) > 1
-
-
-def _waits(logs: Logs) -> list[Turn]:
-    """The unanswered turns of different groups, if every rank is in one: each waits for another."""
-    turns = [turn for _, turn in _turns(logs)]
-    waiting = {rank for turn in turns for rank, entry in turn.items() if entry}
-    return turns if len(waiting) == len(logs) else []
 
 
 def _mismatch(parted: Turn, turn: Turn, logs: Logs, ending: Ending) -> Finding:
@@ -160,6 +160,10 @@ def _mismatch(parted: Turn, turn: Turn, logs: Logs, ending: Ending) -> Finding:
             fix += " If the ranks have different numbers of batches, even them out or loop inside `model.join()`."
         if BUFFER_BROADCAST in names:
             fix += " To evaluate on one rank alone, call `model.module`."
+        if not proves_hang(logs):
+            fix += " If a rank was only slow, raise the group's timeout."
+    places = [(part.file, part.line) for part in spans]
+    spans = tuple(sorted(spans, key=lambda part: places.index((part.file, part.line))))
     return Finding("collective_mismatch", message, fix, spans, ranks=tuple(parted))
 
 
@@ -185,9 +189,7 @@ def _divergence(evidence: list[Evidence | None]) -> list[Finding]:
         if not all(name in mine for mine in norms):
             return name in still
         # A parameter that began unequal, outside every wrapper, is each rank's own on purpose.
-        return _differ([mine[name][1] for mine in norms]) and not _differ(
-            [mine[name][0] or 0 for mine in norms]
-        )
+        return _differ([mine[name][1] for mine in norms]) and not _differ([mine[name][0] for mine in norms])
 
     findings = [
         replace(finding, ranks=(rank,))
@@ -210,7 +212,7 @@ def _divergence(evidence: list[Evidence | None]) -> list[Finding]:
 
 
 def _differ(values: list[float]) -> bool:
-    return any(not math.isclose(v, values[0], rel_tol=1e-10) and repr(v) != repr(values[0]) for v in values)
+    return any(not math.isclose(v, values[0], rel_tol=1e-6) and repr(v) != repr(values[0]) for v in values)
 
 
 def _merged(findings: list[Finding]) -> list[Finding]:

@@ -118,7 +118,7 @@ def fix_for_write(write: Op, saver: Op | None, backward: Backward | None, parame
         return f"Compute a new tensor, as in `a = a {sign} b`, or give the earlier op a `.clone()`."
     if write.name in ("__setitem__", "copy_"):
         return "Give the earlier op a `.clone()`, or collect the pieces in a list and `torch.stack` them."
-    return f"Use the out-of-place form of `{write.name}`, write to a `.clone()`, or write after backward."
+    return "Compute a new tensor instead of writing in place, write to a `.clone()`, or write after backward."
 
 
 def _newer(node: Any, than: Op) -> bool:

@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import optimizer as optimizers
 from torch.overrides import TorchFunctionMode
 
@@ -114,7 +114,6 @@ class Recorder(TorchFunctionMode):
         self._listeners: dict[str, list[Callable[..., None]]] = defaultdict(list)
         self.undo = contextlib.ExitStack()
         self._step: Call | None = None
-        self._paused = False
 
     def start(self, families: Sequence[Callable[["Recorder"], Family]]) -> None:
         self.families = [family(self) for family in families]
@@ -124,7 +123,8 @@ class Recorder(TorchFunctionMode):
         self.wrap(*_torch.RUN_BACKWARD, self._run_backward)
         self.wrap(*_torch.APPLY_FUNCTION, self._apply_function)
         self.wrap(*_torch.MAKE_VARIABLE, lambda make, *args, **kw: self.record("Variable", make, args, kw))
-        self.wrap(torch.overrides, "has_torch_function", self._has_torch_function)
+        for layer in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder):
+            self.wrap(layer, _torch.MODULE_CALL.co_name, self._attend)
         self.undo.enter_context(optimizers.register_optimizer_step_pre_hook(self._before_step))
         self.undo.enter_context(optimizers.register_optimizer_step_post_hook(self._after_step))
         self.undo.enter_context(_torch.mode_set(self, True))
@@ -139,32 +139,36 @@ class Recorder(TorchFunctionMode):
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """Until recording stops, turn `owner.name(...)` into `around(original, ...)`."""
         original, own = getattr(owner, name), vars(owner).get(name)
-        on_class = getattr(original, "__self__", None) is owner and isinstance(owner, type)
+        on_class = isinstance(owner, type) and getattr(original, "__self__", None) is owner
 
-        @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if on_class:
-                inherited = getattr(super(owner, args[0]), name)
-                return around(inherited, *args, **kwargs)
+                return around(getattr(super(owner, args[0]), name), *args, **kwargs)
+            if torch.compiler.is_dynamo_compiling():
+                return original(*args, **kwargs)
             return around(original, *args, **kwargs)
 
-        setattr(owner, name, classmethod(wrapper) if on_class else wrapper)
+        _torch.never_compile(wrapper)
+        _torch.never_compile(getattr(around, "func", around))
+        setattr(owner, name, classmethod(wrapper) if on_class else functools.wraps(original)(wrapper))
         self.undo.callback(*((delattr, owner, name) if own is None else (setattr, owner, name, own)))
 
+    @functools.partial(_torch.never_compile, nor_its_calls=True)
     def safely(self, action: Callable[..., Any], *args: Any) -> Any:
         """Do some bookkeeping, unseen by the recorder. A fault in it must never reach the user's run."""
         try:
             with _torch.unobserved():
                 return action(*args)
         except Exception as fault:
-            self.notes[
-                f"the recorder skipped something after a fault of its own ({type(fault).__name__})."
-            ] = None
+            self.notes[f"the recorder missed something, by a fault of its own ({type(fault).__name__})."] = (
+                None
+            )
             return None
 
     def now(self, name: str) -> Op:
         return Op(name, sites.here(), next(_ticks))
 
+    @_torch.never_compile
     def record(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any, **facts: Any) -> Any:
         """Run `func` as one call of the user's, and tell the families about it."""
         call = self.safely(self._begin, name, args, kwargs, facts, sys._getframe(1))
@@ -190,8 +194,11 @@ class Recorder(TorchFunctionMode):
 
     # Calls.
 
+    @_torch.never_compile
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
         name = getattr(func, "__name__", "op")
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
@@ -206,15 +213,21 @@ class Recorder(TorchFunctionMode):
 
     def _apply_function(self, apply: Callable[..., Any], custom: type, *args: Any, **kwargs: Any) -> Any:
         name = "checkpoint" if custom.__name__ == "CheckpointFunction" else custom.__name__
+        if name == "CompiledFunction":
+            self.notes["code under torch.compile is seen as one op; run without it to see inside."] = None
         return self.record(name, apply, args, kwargs, custom=custom)
 
-    def _has_torch_function(self, ask: Callable[..., bool], arguments: Any) -> bool:
-        # Attention layers ask this before taking their fused path, which gives other numbers.
+    def _attend(self, call: Callable[..., Any], layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """Under any mode, attention layers leave their fused path for inference, and give other numbers."""
+        weights = tuple(layer.parameters())
+        if layer.training or (torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)):
+            return call(layer, *args, **kwargs)
         with _torch.mode_set(self, False):
-            return ask(arguments)
+            name = type(layer).__name__
+            return self.record(name, lambda *_, **__: call(layer, *args, **kwargs), (args, weights), kwargs)
 
     def _begin(self, name: str, args: Any, kwargs: Any, facts: Any, frame: FrameType) -> Call | None:
-        if _torch.inside_transform():
+        if _torch.out_of_sight():
             return None
         call = Call(name, args, kwargs, frame)
         vars(call).update(facts)
@@ -257,31 +270,34 @@ class Recorder(TorchFunctionMode):
 
     # Optimizers.
 
+    @_torch.never_compile
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        """Record a step of one of torch's own optimizers as one write, not as its many small ops."""
-        plain = type(optimizer).step.__module__.startswith("torch.optim.")
-        if plain and not any((*args[1:], *kwargs.values())) and _torch.mode_is_on(self):
-            _torch.remove_mode(self)
-            self._paused = True
-            self._step = self.safely(self._begin_step, optimizer, sys._getframe(1))
+        if not torch.compiler.is_dynamo_compiling() and not any((*args[1:], *kwargs.values())):  # no closure
+            self._step = self.safely(self._begin_step, optimizer, sys._getframe(1)) or self._step
 
     def _begin_step(self, optimizer: Any, frame: FrameType) -> Call | None:
+        """Record a step of one of torch's own optimizers as one write, not as its many small ops."""
+        if not type(optimizer).step.__module__.startswith("torch.optim.") or not _torch.mode_is_on(self):
+            return None
         stepped = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         fused = any(group.get("fused") for group in optimizer.param_groups)
         name = f"{'fused ' * fused}{type(optimizer).__name__}.step"
-        return self._begin(name, stepped, {}, {"targets": stepped}, frame)
-
-    def _after_step(self, *_: Any) -> None:
-        step, self._step = self._step, None
+        step = self._begin(name, stepped, {}, {"targets": stepped}, frame)
         if step is not None:
+            _torch.remove_mode(self)
+        return step
+
+    @_torch.never_compile
+    def _after_step(self, *_: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling() and self._step is not None:
+            step, self._step = self._step, None
+            self.safely(self.__enter__)
             self.safely(self._end, step, None)
-        if self._paused:
-            self._paused = False
-            self.__enter__()
 
     # Backward.
 
     def _run_backward(self, run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self._after_step()  # a step that raised never got there
         backward = self.safely(self._begin_backward, outputs, args, kwargs)
         try:
             # torch takes the mode off on the way here; checkpoints and hooks run user code in backward.
@@ -296,7 +312,7 @@ class Recorder(TorchFunctionMode):
         return gradients
 
     def _begin_backward(self, outputs: Any, args: Any, kwargs: Any) -> Backward | None:
-        if _torch.inside_transform():
+        if _torch.out_of_sight():
             return None
         _, keep_graph, _, inputs, *_ = args
         accumulates = kwargs["accumulate_grad"]
@@ -307,7 +323,11 @@ class Recorder(TorchFunctionMode):
         nodes = list(walk(map(_node_of, outputs)))
         run = Pass(op, accumulates, frees=not keep_graph, nested=outer is not None)
         backward = Backward(
-            run, tuple(outputs), tuple(inputs), _leading_to(inputs, nodes) if inputs else nodes
+            run,
+            tuple(outputs),
+            tuple(inputs),
+            _leading_to(inputs, nodes) if inputs else nodes,
+            _torch.next_sequence_number(),
         )
         for listener in self._listeners["before_backward"]:
             listener(backward)
@@ -315,6 +335,9 @@ class Recorder(TorchFunctionMode):
 
     def _end_backward(self, backward: Backward, gradients: Any) -> None:
         backward.gradients.extend(tensors_in(gradients or ()))
+        call = Call(backward.run.op.name, (), {}, sys._getframe(1))
+        call.outputs = backward.gradients
+        self._tag_nodes(call, range(backward.first_node, _torch.next_sequence_number()))
         for listener in self._listeners["after_backward"]:
             listener(backward)
         _mark_freed(backward.nodes, backward.run)
@@ -329,14 +352,16 @@ def _watch_saved(node: Any, origin: Origin, call: Call, packed: bool) -> None:
     names = saved_names(type(node))
     if type(node).__name__ in _OPAQUE:
         origin.saves = True
-        origin.saved = [saved for tensor in call.inputs + call.outputs for saved in watch(tensor, None)]
+        origin.saved = [
+            saved for tensor in call.inputs + call.outputs for saved in watch(tensor, None, call.op)
+        ]
     elif packed or getattr(call.custom, "clear_saved_tensors_on_access", False):
         origin.saves = bool(names)  # reading them would run the hooks, or use them up
     else:
         for name in names:
             for tensor in read_saved(node, name):
                 origin.saves = True
-                origin.saved += watch(tensor, name)
+                origin.saved += watch(tensor, name, call.op)
 
 
 def _node_of(value: Any) -> Any:

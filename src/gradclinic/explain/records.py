@@ -16,6 +16,11 @@ from gradclinic import _torch_graph
 from gradclinic.explain.sites import Site
 
 KEY = "gradclinic"
+_PLAIN_NAMES = {
+    "__setitem__": "item assignment",
+    "__getitem__": "indexing",
+    ".data =": "assigning to `.data`",
+}
 
 
 class Op(NamedTuple):
@@ -30,7 +35,7 @@ class Op(NamedTuple):
     def by(self) -> str:
         """Who did it, as the user would say: the layer's class, or else the operator."""
         layer = self.layer and self.layer()
-        return self.name if layer is None else type(layer).__name__
+        return _PLAIN_NAMES.get(self.name, self.name) if layer is None else type(layer).__name__
 
 
 class Write(NamedTuple):
@@ -47,9 +52,10 @@ class Saved(weakref.ref):
     `weakref.getweakrefs(storage)` is then the list of who still needs that memory, through any view or alias.
     """
 
-    __slots__ = ("bump", "change", "identity", "name", "original", "version", "view")
+    __slots__ = ("bump", "change", "identity", "name", "op", "original", "version", "view")
 
     name: str | None  # the slot, where its value matters to backward; None where that is not sure
+    op: Op
     view: tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]
     identity: int
     version: int
@@ -86,6 +92,7 @@ class Backward:
     outputs: tuple[Any, ...]
     inputs: tuple[Any, ...]
     nodes: list[Any]
+    first_node: int  # the sequence number of any node that it makes, with `create_graph`
     gradients: list[Tensor] = field(default_factory=list)  # what autograd.grad returned
 
 
@@ -115,13 +122,13 @@ def read_saved(node: Any, name: str) -> list[Tensor]:
     return [tensor for tensor in (value if isinstance(value, tuple) else [value]) if tensor is not None]
 
 
-def watch(tensor: Tensor, name: str | None) -> list[Saved]:
+def watch(tensor: Tensor, name: str | None, op: Op) -> list[Saved]:
     """A record that this tensor is needed as it is now, in a list; empty if its memory is out of reach."""
     storage = storage_of(tensor)
     if storage is None or tensor.is_nested:
         return []
     saved = Saved(storage)
-    saved.name = name
+    saved.name, saved.op = name, op
     saved.view = (tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
     saved.identity = _torch.tensor_identity(tensor)
     saved.version = _torch_graph.tensor_version(tensor)

@@ -35,38 +35,46 @@ def _place(span: Span, cell: str | None) -> str:
     if span.file == cell:
         return f"this cell, line {span.line}"
     if is_cell(span.file):
-        return f"{'another cell' if span.function == '<module>' else span.function}, line {span.line}"
+        return f"{'another cell' if span.function == '<module>' else span.function + '()'}, line {span.line}"
     path = Path(span.file)
     if path.is_absolute():
         path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else Path(*path.parts[-2:])
     return f"{path}:{span.line}"
 
 
+def _rows(finding: Finding, cell: str | None) -> list[tuple[str, str, Span]]:
+    """Each span with its place and source, which a second remark on the same line does not repeat."""
+    rows: list[tuple[str, str, Span]] = []
+    for span in finding.spans:
+        repeated = rows and (rows[-1][2].file, rows[-1][2].line) == (span.file, span.line)
+        rows.append(("", "", span) if repeated else (_place(span, cell), span.source, span))
+    return rows
+
+
 def _finding_text(finding: Finding, cell: str | None) -> str:
-    places = [_place(span, cell) for span in finding.spans]
-    place_width = max(map(len, places), default=0)
-    width = max((len(s.source) for s in finding.spans if len(s.source) <= _SOURCE_WIDTH), default=0)
+    rows = _rows(finding, cell)
+    left = max((len(place) for place, _, _ in rows), default=0)
+    width = max((len(source) for _, source, _ in rows if len(source) <= _SOURCE_WIDTH), default=0)
     lines = [f"{finding.kind}: {finding.message}", ""]
-    for place, span in zip(places, finding.spans, strict=True):
-        row = f"{'>' if span.role == 'cause' else ' '} {place:{place_width}}   {span.source:{width}}"
-        if len(span.source) > width:
+    for place, source, span in rows:
+        row = f"{'>' if span.role == 'cause' else ' '} {place:{left}}   {source:{width}}"
+        if len(source) > width:
             lines.append(row)
-            row = " " * (place_width + 5 + width)
+            row = " " * (left + 5 + width)
         lines.append(f"{row}   {span.label}")
-    lines += [""] * bool(places) + [f"Fix: {finding.fix}"]
+    lines += [""] * bool(rows) + [f"Fix: {finding.fix}"]
     return "\n".join(lines + [f"Lesson: {finding.lesson}"] * bool(finding.lesson))
 
 
 def _finding_html(finding: Finding, cell: str | None) -> str:
     rows = []
-    for span in finding.spans:
+    for place, source, span in _rows(finding, cell):
         cause = span.role == "cause"
-        label = f"<b>cause:</b> {_prose(span.label)}" if cause else _prose(span.label)
         rows.append(
             f'<tr style="background:{"rgba(217,130,43,0.18)" if cause else "transparent"}">'
-            f'<td style="{_CELL_STYLE};white-space:nowrap">{_literal(_place(span, cell))}</td>'
-            f'<td style="{_CELL_STYLE}"><code style="{_CODE}">{escape(span.source)}</code></td>'
-            f'<td style="{_CELL_STYLE}">{label}</td></tr>'
+            f'<td style="{_CELL_STYLE};white-space:nowrap">{_literal(place)}</td>'
+            f'<td style="{_CELL_STYLE}"><code style="{_CODE}">{escape(source)}</code></td>'
+            f'<td style="{_CELL_STYLE}">{"<b>cause:</b> " * cause}{_prose(span.label)}</td></tr>'
         )
     table = f'<table style="margin:6px 0;table-layout:auto;font-size:inherit">{"".join(rows)}</table>'
     lesson = f"<div><b>Lesson:</b> {escape(finding.lesson)}</div>" if finding.lesson else ""

@@ -46,6 +46,7 @@ class Session:
             if error is not None and not (isinstance(error, SystemExit) and error.code in (0, None)):
                 self.recorder.safely(self._explain, error)
             self.report.findings += [found for found in self._silent_findings() if found not in self._known]
+            self.report.findings.sort(key=lambda finding: finding.kind == "unknown")
             self.report.notes = list(self.recorder.notes)
             if self._send is not None:
                 for drift in (family for family in self.recorder.families if isinstance(family, Drift)):

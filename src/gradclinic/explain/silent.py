@@ -15,11 +15,19 @@ from gradclinic._torch_graph import saved_names
 from gradclinic.explain.names import Names
 from gradclinic.explain.overwrites import fix_for_write
 from gradclinic.explain.recorder import Call, Family, Recorder
-from gradclinic.explain.records import Backward, Op, Saved, origin_of, read_saved, storage_of, watch, watchers
+from gradclinic.explain.records import Backward, Saved, origin_of, read_saved, storage_of, watch, watchers
 from gradclinic.explain.report import Finding, cause_spans, span
 
 # Checkpoints switch the version check off, and read their weights again during backward.
 _REREAD, _RECOMPUTED = "read again by a checkpoint", "recomputed by a checkpoint"
+# For kinds of node: the slots that are read only for the gradient of one argument, and which argument that is.
+_READ_FOR = {
+    "AddmmBackward0": {"mat1": 2, "mat2": 1},
+    "MmBackward0": {"self": 1, "mat2": 0},
+    "MulBackward0": {"self": 1, "other": 0},
+    "ConvolutionBackward0": {"input": 1, "weight": 0},
+    "NormBackward0": {"weight": 0},
+}
 _MAX_VIEWS = 64  # of one storage, compared at one write: keeps a long loop over one buffer linear
 _MAX_SHARED = 65_536  # elements: a larger tensor in NumPy's memory is not copied on suspicion alone
 
@@ -54,10 +62,10 @@ class Silent(Family):
                     continue
                 saved.change = saved.change or call.op
                 if saved.name == _RECOMPUTED:
-                    self._report(saved, None, None)
+                    self._report(saved, None)
         if self._checkpointed is not None:
             self._checkpointed |= {
-                id(t): watch(t, _REREAD) for t in call.inputs if isinstance(t, nn.Parameter)
+                id(t): watch(t, _REREAD, call.op) for t in call.inputs if isinstance(t, nn.Parameter)
             }
         if call.nodes:
             self._watch_more(call)
@@ -78,9 +86,11 @@ class Silent(Family):
         if call.name == "checkpoint":
             last.saved += [saved for group in (self._checkpointed or {}).values() for saved in group]
         elif phase == "forward":
-            last.saved += [s for t in call.inputs if isinstance(t, nn.Parameter) for s in watch(t, _REREAD)]
+            last.saved += [
+                s for t in call.inputs if isinstance(t, nn.Parameter) for s in watch(t, _REREAD, call.op)
+            ]
         elif phase == "recompute" and "result" in saved_names(type(call.nodes[0])):
-            last.saved += watch(call.outputs[0], _RECOMPUTED)
+            last.saved += watch(call.outputs[0], _RECOMPUTED, call.op)
         for tensor in call.inputs:
             storage = None if tensor.requires_grad or tensor.numel() > _MAX_SHARED else storage_of(tensor)
             # Memory that torch may not resize belongs to someone else, whose writes are out of sight.
@@ -90,27 +100,24 @@ class Silent(Family):
 
     def before_backward(self, backward: Backward) -> None:
         for node in backward.nodes:
-            origin = origin_of(node)
-            for saved in origin.saved:
-                if saved.original is None or not saved.name or not _matters(node, saved.name):
+            for saved in origin_of(node).saved:
+                if saved.original is None or not saved.name or not _matters(node, saved.name, backward):
                     continue
                 if saved.name in (_REREAD, _RECOMPUTED):
                     values = [] if saved() is None else [_view(saved(), saved.view)]
                 else:
                     values = read_saved(node, saved.name)  # none if stale: torch will say so itself
                 if values and not any(_same(saved.original, value) for value in values):
-                    self._report(
-                        saved, origin.op, backward, storage_of(values[0]) if len(values) == 1 else None
-                    )
+                    self._report(saved, backward, storage_of(values[0]) if len(values) == 1 else None)
 
-    def _report(self, saved: Saved, saver: Op | None, backward: Backward | None, storage: Any = None) -> None:
-        write = saved.change
-        key = (write and write.site) or (saver and saver.site)
+    def _report(self, saved: Saved, backward: Backward | None, storage: Any = None) -> None:
+        write, saver = saved.change, saved.op
+        key = (write and write.site) or (saver.site)
         if key in self._found:
             return
         name, parameters = Names().memory(saved() if storage is None else storage)
         subject = f"`{name}`" if name else f"a saved tensor of shape {list(saved.view[2])}"
-        spans = span("origin", saver and saver.site, f"saved here by {saver and saver.by}")
+        spans = span("origin", saver.site, f"saved here by {saver.by}")
         if write is None or write.name in ("numpy", "__array__"):
             why = "Writes from outside torch, as through NumPy, move no version"
             spans += span("cause", write and write.site, "NumPy got its memory here")
@@ -118,8 +125,7 @@ class Silent(Family):
         else:
             unchecked = saved.name in (_REREAD, _RECOMPUTED)
             why = "A checkpoint checks no versions" if unchecked else "This write moves no version"
-            how = "assigning to `.data`" if write.name == ".data =" else write.by
-            spans += cause_spans(write.site, f"overwritten here by {how}", saver and saver.site)
+            spans += cause_spans(write.site, f"overwritten here by {write.by}", saver.site)
             fix = fix_for_write(write, saver, backward, name if parameters else None)
         spans += span("failure", backward and backward.run.op.site, "used here, with the new values")
         message = (
@@ -133,7 +139,7 @@ def _exposed(call: Call) -> list[tuple[Any, Any, list[Saved]]]:
     found = []
     for target in () if call.collective else call.targets:
         # `.data`, like every alias with a version counter of its own, requires no grad.
-        unversioned = not target.requires_grad or call.name.startswith("fused")
+        unversioned = not target.requires_grad or "fused" in call.name
         storage, groups = storage_of(target), defaultdict(list)
         for saved in watchers(storage):
             if saved.name in (_REREAD, _RECOMPUTED) or (unversioned and saved.name):
@@ -142,13 +148,17 @@ def _exposed(call: Call) -> list[tuple[Any, Any, list[Saved]]]:
     return found
 
 
-def _matters(node: Any, name: str) -> bool:
-    """Convolutions and norms save every argument, whether or not a gradient depends on it."""
-    if not type(node).__name__.endswith(("ConvolutionBackward0", "NormBackward0")):
-        return True
-    if name.startswith("running_"):
+def _matters(node: Any, name: str, backward: Backward) -> bool:
+    """Whether a gradient that is asked for depends on this slot. Layers save more than backward reads."""
+    kind = type(node).__name__
+    if kind.endswith("NormBackward0") and name.startswith("running_"):
         return not _torch.saved_value(node, "training")
-    return name != "bias" and (name != "weight" or node.next_functions[0][0] is not None)
+    edges = next((edges for suffix, edges in _READ_FOR.items() if kind.endswith(suffix)), {})
+    if name not in edges:
+        return name != "bias" or not edges
+    child = node.next_functions[edges[name]][0]
+    asked = [tensor.grad_fn for tensor in backward.inputs if isinstance(tensor, Tensor)]
+    return child is not None and (child in backward.nodes or child in asked)
 
 
 def _view(storage: Any, view: Any) -> Tensor:

@@ -13,13 +13,13 @@ from typing import NamedTuple
 import torch
 
 OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+LAUNCHER = os.path.join(OWN_FOLDER, "script.py")
 _LIBRARIES = (
     OWN_FOLDER,
     *(
         os.path.join(folder, "")
         for folder in (os.path.dirname(torch.__file__), sysconfig.get_path("stdlib"), *site.getsitepackages())
     ),
-    os.path.join(sysconfig.get_path("scripts"), "gradclinic"),
     "<frozen ",
     "<eval_with_key>",
 )
@@ -59,9 +59,9 @@ def claim(file: str) -> None:
 
 
 def user_frames(frame: FrameType | None = None) -> Iterator[FrameType]:
-    """The user's frames from this one outwards."""
+    """The user's frames from this one outwards, as far as whatever of ours launched them."""
     frame = frame or sys._getframe(1)
-    while frame is not None:
+    while frame is not None and frame.f_code.co_filename != LAUNCHER:
         if is_users(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back
@@ -98,10 +98,13 @@ def raised_at(traceback: TracebackType | None) -> Site | None:
 
 
 def without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
-    """The traceback as it would be without the recorder, whose wrappers would only be noise in it."""
-    kept = []
+    """The traceback as it would be without the recorder, whose detours would only be noise in it."""
+    kept: list[TracebackType] = []
     while traceback is not None:
-        if not traceback.tb_frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep):
+        code = traceback.tb_frame.f_code
+        if code is torch.overrides.handle_torch_function.__code__:
+            del kept[-1:]  # the function that turned to the mode, and is called again by it
+        elif os.path.dirname(code.co_filename) != os.path.dirname(__file__):
             kept.append(traceback)
         traceback = traceback.tb_next
     for entry, following in zip(kept, [*kept[1:], None], strict=False):

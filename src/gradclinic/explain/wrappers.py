@@ -4,18 +4,22 @@ import re
 import sys
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from gradclinic import _torch_explain as _torch
 from gradclinic.explain import sites
 from gradclinic.explain.recorder import Call, Family, Recorder
-from gradclinic.explain.records import Backward
-from gradclinic.explain.report import Finding, listed, span
+from gradclinic.explain.records import Backward, tensors_in
+from gradclinic.explain.report import Finding, quoted, span
 from gradclinic.explain.sites import Site
 
+_ABSENT = object()
 _WRAPPERS = (DataParallel, DistributedDataParallel)
 
 
@@ -27,15 +31,20 @@ class Stray(NamedTuple):
     wrapper: str | None  # the wrapper's class, if it landed there and not on a replica
 
 
+@dataclass
+class Replica:
+    original: "weakref.ref[nn.Module]"
+    missing: dict[str, Stray]  # what earlier calls assigned, and this replica has not assigned for itself
+
+
 class Wrappers(Family):
     """A stray assignment is a fault only if the module is later asked for the value that it never got."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
-        # Keyed by id: a module may define __eq__, and with it lose its hash.
-        self._originals: dict[int, weakref.ref[nn.Module]] = {}  # of replicas
-        self._assigned: dict[int, set[str]] = {}  # on each replica
-        self._strays: dict[int, dict[str, Stray]] = {}  # of originals
+        self._replicas: weakref.WeakKeyDictionary[nn.Module, Replica] = weakref.WeakKeyDictionary()
+        self._strays: weakref.WeakKeyDictionary[nn.Module, dict[str, Stray]] = weakref.WeakKeyDictionary()
+        self._sums: dict[Stray, list[tuple[Any, float]]] = {}  # shape and sum of each tensor last assigned
         self._misreads: dict[tuple[Stray, Site], int] = {}  # with the id of the object that was read
         self._watched: set[type] = set()
         self._loads: dict[int, Finding | None] = {}
@@ -44,55 +53,49 @@ class Wrappers(Family):
         recorder.wrap(nn.Module, "__setattr__", self._setattr)
         recorder.wrap(nn.Module, "load_state_dict", self._load)
 
-    def _keep(self, table: dict[int, Any], module: nn.Module, value: Any) -> Any:
-        if id(module) not in table:
-            table[id(module)] = value
-            weakref.finalize(module, table.pop, id(module), None)
-        return table[id(module)]
-
     def _replicate(self, replicate: Callable[..., nn.Module], module: nn.Module) -> nn.Module:
         replica = replicate(module)
-        self._keep(self._originals, replica, weakref.ref(module))
+        self._replicas[replica] = Replica(weakref.ref(module), dict(self._strays.get(module, ())))
         return replica
 
     def _setattr(self, assign: Callable[..., None], module: nn.Module, name: str, value: Any) -> None:
         assign(module, name, value)
-        frame = sys._getframe(2)
-        concerned = (
-            id(module) in self._originals or id(module) in self._strays or isinstance(module, _WRAPPERS)
-        )
-        if concerned and sites.is_users(frame.f_code.co_filename):
-            self.recorder.safely(self._note_assignment, module, name, value, sites.here(frame))
+        if self._replicas or self._strays or isinstance(module, _WRAPPERS):
+            self.recorder.safely(self._note_assignment, module, name, value, sys._getframe(2))
 
-    def _note_assignment(self, module: nn.Module, name: str, value: Any, site: Site) -> None:
-        # Looking first and then assigning, in one function, is how a cache fills itself.
-        for (stray, read), reader in list(self._misreads.items()):
-            if (reader, stray.name, read.function) == (id(module), name, site.function):
-                del self._misreads[stray, read]
-        self._strays.get(id(module), {}).pop(name, None)
-        if id(module) in self._originals:
-            self._keep(self._assigned, module, set()).add(name)
-            meant, stray = self._originals[id(module)](), Stray(name, site, None)
-        elif isinstance(module, _WRAPPERS) and name != "module":
-            meant, stray = module.module, Stray(name, site, type(module).__name__)
-        else:
+    def _note_assignment(self, module: nn.Module, name: str, value: Any, frame: FrameType) -> None:
+        if not sites.is_users(frame.f_code.co_filename):
             return
-        if meant is None or _already_has(meant, name, value):
+        site, replica = sites.site_of(frame), self._replicas.get(module)
+        self._missing(module).pop(name, None)
+        stray = Stray(name, site, type(module).__name__ if isinstance(module, _WRAPPERS) else None)
+        # Looking first and then assigning is how a cache fills itself; but a cache is the same every time.
+        for (old, read), reader in list(self._misreads.items()):
+            filled = (reader, old.name) == (id(module), name) and (replica or read.function == site.function)
+            if filled and not (replica and self._evolves(stray, value)):
+                del self._misreads[old, read]
+        meant = replica.original() if replica else next(iter(_inside(module)), None)
+        if meant is None or meant is value or _equal(getattr(meant, name, _ABSENT), value):
             return
-        self._keep(self._strays, meant, {})[name] = stray
+        self._strays.setdefault(meant, {})[name] = stray
+        self._sums[stray] = _sums(value)
         if type(meant) not in self._watched:
             self._watched.add(type(meant))
             self.recorder.wrap(type(meant), "__getattribute__", self._getattribute)
 
+    def _evolves(self, stray: Stray, value: Any) -> bool:
+        pairs = zip(self._sums.get(stray, ()), _sums(value), strict=False)
+        return any(old[0] == new[0] and abs(old[1] - new[1]) > 0 for old, new in pairs)
+
+    def _missing(self, module: nn.Module) -> dict[str, Stray]:
+        replica = self._replicas.get(module)
+        return replica.missing if replica else self._strays.get(module, {})
+
     def _getattribute(self, get: Callable[..., Any], module: nn.Module, name: str) -> Any:
-        original = self._originals.get(id(module))
-        stray = self._strays.get(id(original() if original else module), {}).get(name)
-        if stray and name not in self._assigned.get(id(module), ()):
-            frame = sys._getframe(2)
-            if sites.is_users(frame.f_code.co_filename):
-                key = (stray, sites.site_of(frame))
-                self._misreads.pop(key, None)  # so that the latest read stands last
-                self._misreads[key] = id(module)
+        if (stray := self._missing(module).get(name)) and sites.is_users(sys._getframe(2).f_code.co_filename):
+            key = (stray, sites.site_of(sys._getframe(2)))
+            self._misreads.pop(key, None)  # so that the latest read stands last
+            self._misreads[key] = id(module)
         return get(module, name)
 
     def _load(
@@ -124,15 +127,21 @@ class Wrappers(Family):
             if same_line or f"'{stray.name}'" in message or "None" in message:
                 self._misreads = {key: v for key, v in self._misreads.items() if key[0] != stray}
                 return _lost(stray, read)
+        for inner in _inside(getattr(error, "obj", None)):
+            if site and (lost := self._missing(inner).get(getattr(error, "name", ""))):
+                return _lost(lost, site)
         return _wrong_object(error, site)
 
 
-def _already_has(module: nn.Module, name: str, value: Any) -> bool:
-    missing = object()
-    old = getattr(module, name, missing)
-    return old is value or (
-        type(value) in (bool, int, float, str) and type(old) is type(value) and old == value
-    )
+def _equal(old: Any, new: Any) -> bool:
+    if isinstance(old, Tensor) and isinstance(new, Tensor):
+        return old.device == new.device and not new.requires_grad and torch.equal(old, new)
+    plain = isinstance(new, bool | int | float | str | list | tuple | dict) and not tensors_in([new])
+    return old is new or (plain and repr(old) == repr(new))
+
+
+def _sums(value: Any) -> list[tuple[Any, float]]:
+    return [(t.shape, t.detach().sum().item()) for t in tensors_in([value]) if t.is_floating_point()]
 
 
 def _lost(stray: Stray, read: Site) -> Finding:
@@ -191,7 +200,7 @@ def _prefix_mismatch(module: nn.Module, state: Any) -> Finding | None:
     else:
         message = "this model is wrapped, so its names carry a `module.` that the keys lack"
         fix = "Load into `model.module`, or load before wrapping."
-    spans = span("cause", sites.here(), f"{listed([f'`{key}`' for key in missed], 1)} found no home here")
+    spans = span("cause", sites.here(), f"{quoted(missed, 1)} found no home here")
     fix += " `strict=False` only hides it: those weights stay as they were."
     return Finding("wrapper_attribute", message, fix, spans, tuple(map(_unwrapped, missed)))
 

@@ -1,0 +1,304 @@
+import copy
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+from torch.distributed.nn.functional import all_gather
+from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint
+
+
+def _mlp(outputs=1):
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, outputs))
+
+
+def _batch():
+    return torch.randn(6, 4)
+
+
+def _sgd(*modules):
+    return torch.optim.SGD([p for module in modules for p in module.parameters()], lr=0.1)
+
+
+class _TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.left, self.right = nn.Linear(4, 4), nn.Linear(4, 1), nn.Linear(4, 1)
+
+    def forward(self, x, side="left"):
+        return getattr(self, side)(self.trunk(x))
+
+
+def _train(model, optimizer, steps=3):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(_batch()).pow(2).mean().backward()
+        optimizer.step()
+
+
+def gradients_averaged_by_hand(rank):
+    model = DDP(_mlp())
+    optimizer = _sgd(model)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model.module(_batch()).sum().backward()
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad.data)
+            parameter.grad /= 2
+        optimizer.step()
+
+
+def gradients_averaged_in_one_flat_tensor(rank):
+    model = DDP(_mlp())
+    parameters, optimizer = list(model.parameters()), _sgd(model)
+    for step in range(4):
+        optimizer.zero_grad()
+        with model.no_sync():
+            model(_batch()).sum().backward()
+        flat = torch.cat([parameter.grad.flatten() for parameter in parameters])
+        dist.all_reduce(flat)
+        for parameter, part in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
+            if step % 2:
+                parameter.grad = part.view_as(parameter)
+            else:
+                parameter.grad.copy_(part.view_as(parameter))
+        optimizer.step()
+
+
+def gradients_averaged_by_a_hook(rank):
+    model = DDP(_mlp())
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda p: dist.all_reduce(p.grad))
+    _train(model.module, _sgd(model))
+
+
+def local_sgd_that_ends_between_two_averages(rank):
+    model = DDP(_mlp())
+    for step in range(5):
+        with model.no_sync():
+            _train(model, _sgd(model), 1)
+        if step % 2:
+            for parameter in model.parameters():
+                dist.all_reduce(parameter.data)
+                parameter.data /= 2
+
+
+def torchs_own_post_local_sgd(rank):
+    model = DDP(_mlp())
+    state = post_localSGD_hook.PostLocalSGDState(None, dist.new_subgroups(1)[0], start_localSGD_iter=2)
+    model.register_comm_hook(state, post_localSGD_hook.post_localSGD_hook)
+    _train(model, PostLocalSGDOptimizer(_sgd(model), PeriodicModelAverager(period=4, warmup_steps=2)), 9)
+
+
+def zero_redundancy_optimizer(rank):
+    model = DDP(_mlp())
+    _train(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam))
+
+
+def compressed_gradients_as_bucket_views(rank):
+    model = DDP(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), gradient_as_bucket_view=True)
+    model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    _train(model, _sgd(model))
+
+
+def each_rank_takes_its_own_branch(rank):
+    model = DDP(_TwoHeads(), find_unused_parameters=True)
+    optimizer = _sgd(model)
+    for step in range(3):
+        optimizer.zero_grad()
+        with model.no_sync():
+            model(_batch(), "left").sum().backward()
+        model(_batch(), ["left", "right"][(rank + step) % 2]).sum().backward()
+        optimizer.step()
+
+
+def shared_checkpoint_with_a_static_graph(rank):
+    class Net(_TwoHeads):
+        def forward(self, x):
+            h = x.requires_grad_()
+            for _ in range(2):
+                h = checkpoint(self.trunk, h, use_reentrant=True)
+            return self.left(h)
+
+    model = DDP(Net(), static_graph=True)
+    _train(model, _sgd(model), 4)
+
+
+def reentrant_checkpoint_used_once(rank):
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[1], self[0](x), use_reentrant=True)
+
+    model = DDP(Net(nn.Linear(4, 4), _mlp()))
+    _train(model, _sgd(model))
+
+
+def two_backwards_for_two_halves(rank):
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return self[0](x), self[1](x)
+
+    model = DDP(Net(_mlp(), _mlp()))
+    for _ in range(3):
+        for out in model(_batch()):
+            out.sum().backward()
+        _sgd(model).step()
+
+
+def gan_with_two_wrappers(rank):
+    generator, critic = DDP(_mlp(4)), DDP(_mlp())
+    for step in range(4):
+        critic.zero_grad()
+        fake = generator(_batch())
+        critic(_batch()).sum().backward()
+        critic(fake.detach()).sum().backward()
+        _sgd(critic).step()
+        generator.zero_grad()
+        (critic.module if step % 2 else critic)(fake).sum().backward()
+        _sgd(generator).step()
+
+
+def adversarial_examples_from_the_inner_module(rank):
+    model = DDP(_mlp())
+    optimizer = _sgd(model)
+    for _ in range(3):
+        x = _batch().requires_grad_()
+        model.module(x).sum().backward()
+        x.data += 0.1 * x.grad.sign()
+        optimizer.zero_grad()
+        model(x.detach()).sum().backward()
+        optimizer.step()
+
+
+def sharpness_aware_step(rank):
+    model = DDP(_mlp())
+    optimizer = _sgd(model)
+    for _ in range(3):
+        x = _batch()
+        with model.no_sync():
+            model(x).sum().backward()
+        kept = [parameter.detach().clone() for parameter in model.parameters()]
+        for parameter in model.parameters():
+            parameter.data.add_(parameter.grad, alpha=0.05)
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        for parameter, old in zip(model.parameters(), kept, strict=True):
+            parameter.data.copy_(old)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def sharpness_aware_step_undone_by_subtraction(rank):
+    model = DDP(_mlp())
+    optimizer = _sgd(model)
+    for _ in range(3):
+        with model.no_sync():
+            model(_batch()).sum().backward()
+        steps = [0.05 * parameter.grad for parameter in model.parameters()]
+        torch._foreach_add_([parameter.data for parameter in model.parameters()], steps)
+        optimizer.zero_grad()
+        model(_batch()).sum().backward()
+        torch._foreach_sub_([parameter.data for parameter in model.parameters()], steps)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def penalty_that_is_the_same_on_every_rank(rank):
+    model = DDP(_mlp())
+    for _ in range(3):
+        model(_batch()).sum().backward()
+        sum(parameter.pow(2).sum() for parameter in model.parameters()).backward()
+        _sgd(model).step()
+
+
+def teacher_that_is_never_stepped(rank):
+    torch.manual_seed(0)
+    student, teacher = DDP(_mlp()), _mlp()
+    torch.manual_seed(rank)
+    for _ in range(3):
+        (student(_batch()) - teacher(_batch())).sum().backward()
+        _sgd(student).step()
+        for slow, fast in zip(teacher.parameters(), student.parameters(), strict=True):
+            slow.data.lerp_(fast.data, 0.1)
+
+
+def each_ranks_own_shard_of_the_classifier(rank):
+    model, shard = DDP(_mlp(4)), nn.Linear(4, 3)
+    for _ in range(3):
+        shard(torch.cat(all_gather(model(_batch())))).sum().backward()
+        _sgd(model, shard).step()
+
+
+def a_copy_is_adapted_on_each_rank(rank):
+    model = DDP(_mlp())
+    for _ in range(2):
+        _train(model, _sgd(model))
+        scratch = copy.deepcopy(model.module)
+        _train(scratch, _sgd(scratch))
+
+
+def rank_zero_evaluates_and_reloads_the_best(rank):
+    model = DDP(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    best = copy.deepcopy(model.module.state_dict())
+    for _ in range(2):
+        _train(model, _sgd(model))
+        if rank == 0:
+            model.module(_batch().requires_grad_()).sum().backward()
+        dist.barrier()
+    if rank == 0:
+        model.module.load_state_dict(best)
+
+
+def weights_reloaded_after_a_saliency_map(rank):
+    model = DDP(_mlp())
+    best = copy.deepcopy(model.module.state_dict())
+    model.module(_batch()).sum().backward()
+    model.module.load_state_dict(best)
+    _train(model, _sgd(model))
+
+
+def barriers_on_different_lines(rank):
+    if rank == 1:
+        dist.barrier()
+    dist.send(torch.ones(1), 0) if rank else None if dist.barrier() else dist.recv(torch.ones(1), 1)
+    dist.gather_object(list(range(50 * rank)), [None, None] if rank == 0 else None)
+    dist.all_reduce(torch.ones(2), async_op=True).wait()
+
+
+def loss_averaged_before_backward(rank):
+    model = DDP(_mlp())
+    loss = model(_batch()).pow(2).mean()
+    dist.all_reduce(loss.detach())
+    loss.backward()
+
+
+def uneven_inputs_with_buffers_under_join(rank):
+    model = DDP(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    for _ in range(2):
+        with model.join():
+            _train(model, _sgd(model), 1 + 3 * rank)
+
+
+def wrapped_again_after_unfreezing(rank):
+    model = _mlp()
+    model[0].requires_grad_(False)
+    _train(DDP(model), _sgd(model))
+    _train(DDP(model.requires_grad_()), _sgd(model))
+
+
+def ranks_that_train_apart_without_ddp(rank):
+    model = _mlp()
+    _train(model, _sgd(model))
+
+
+def temperature_with_its_gradient_averaged_by_hand(rank):
+    model, temperature = DDP(_mlp()), nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.SGD([temperature, *model.parameters()], lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        (model(_batch()) / temperature).mean().backward()
+        dist.all_reduce(temperature.grad)
+        optimizer.step()
