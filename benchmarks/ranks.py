@@ -1,6 +1,6 @@
 """Time `%%ddp` beside torchrun and accelerate's notebook_launcher, and weigh them.
 
-Each launcher gets a fresh Jupyter kernel that has imported torch, and each cell trains one DDP step of a small
+Each launcher gets a fresh Jupyter kernel that has imported torch, and each cell trains one DDP step of an
 MLP on gloo. Times run from sending the cell to the kernel's reply. Needs Linux and the `bench` extra.
 """
 

@@ -47,7 +47,9 @@ def test_the_same_fault_names_the_lowest_rank_even_when_it_is_late():
         time.sleep(0.4 * (rank == 0))
         raise ValueError(f"bad input on {rank}")
 
-    assert str(error_of(fail)) == "rank 0 raised ValueError: bad input on 0"
+    error = error_of(fail)
+    assert str(error) == "rank 0 raised ValueError: bad input on 0"
+    assert error.__notes__[-1] == "(rank 1 failed at the same line)"
 
 
 def raised(rank, kind="ValueError", message=""):

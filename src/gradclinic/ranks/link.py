@@ -95,8 +95,8 @@ class Link:
         _links.discard(self)
         while not self.events.empty():
             self.events.get()
-        if not self.busy:
-            self.process.kill()
+        if not self.ready:
+            self.process.kill()  # still importing, so it has no ranks and is not listening
         with contextlib.suppress(OSError):
             self.commands.close()
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -141,6 +141,8 @@ def _other_ranks(launch: Launch, first: Failure) -> list[str]:
             fate = "then lost the connection"
         elif (failure.type, failure.message) == (first.type, first.message):
             fate = "failed in the same way"
+        elif (failure.type, launch.standing[rank]) == (first.type, launch.standing[first.rank]):
+            fate = "failed at the same line"
         else:
             fate = (failure.type and f"raised {failure.type}: ") + failure.message.partition("\n")[0]
         fates.setdefault(fate, []).append(rank)

@@ -4,6 +4,7 @@ It starts ranks, relays what they say and kills them when told to, or when its l
 nothing. `multiprocessing`'s own forkserver would run the user's main module again in every rank.
 """
 
+import atexit
 import contextlib
 import dataclasses
 import gc
@@ -147,6 +148,16 @@ def _thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:
     return thread
 
 
+def _preload() -> None:
+    """Do once what each rank would otherwise do for itself."""
+    _torch.import_what_ddp_imports()
+    for module in ("cloudpickle", "numpy.random", "gradclinic.ranks.body"):
+        with contextlib.suppress(ImportError):  # torch can do without numpy
+            importlib.import_module(module)
+    importlib.invalidate_caches()  # ranks must find modules that are written later
+    gc.freeze()  # or each rank's first collection would copy every page that holds an object
+
+
 def main(channel: int) -> None:
     """Obey the launcher until it closes the pipe, which even a SIGKILL does for it."""
     commands, replies, lock = os.fdopen(os.dup(0), "rb"), os.fdopen(channel, "wb"), threading.Lock()
@@ -156,9 +167,7 @@ def main(channel: int) -> None:
             link.write(replies, event)
 
     if hasattr(os, "fork"):
-        _torch.import_what_ddp_imports()
-        importlib.import_module("cloudpickle")
-        gc.freeze()  # or each rank's first collection would copy every page that holds an object
+        _preload()
     send("ready")
     group = None
     try:
@@ -174,4 +183,6 @@ def main(channel: int) -> None:
     finally:
         if group:
             group.stop([])
+    # Exit handlers remove the temporary folder that torch 2.8 makes on import. The rest of shutdown is slow.
+    atexit._run_exitfuncs()
     os._exit(0)

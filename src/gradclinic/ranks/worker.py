@@ -162,8 +162,8 @@ def _imitate_launcher(rank: int, job: Job) -> None:
     """Take on the launcher's present surroundings, and the variables that torchrun would set."""
     os.chdir(job.folder)
     sys.path[:], sys.argv[:] = job.path, job.argv
-    importlib.invalidate_caches()
-    os.environ.clear()
+    for name in os.environ.keys() - job.environment.keys():
+        del os.environ[name]
     os.environ.update(
         job.environment,
         RANK=str(rank),
@@ -180,7 +180,10 @@ def _imitate_launcher(rank: int, job: Job) -> None:
 def _seed(rank: int) -> None:
     """Give each rank its own random numbers, the same on every run."""
     random.seed(rank)
-    torch.manual_seed(rank)
+    # torch.manual_seed would spend milliseconds on kinds of device that this build does not have.
+    torch.default_generator.manual_seed(rank)
+    if torch.backends.cuda.is_built():
+        torch.cuda.manual_seed_all(rank)
     with contextlib.suppress(ImportError):
         importlib.import_module("numpy.random").seed(rank)
 
