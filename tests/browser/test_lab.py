@@ -1,6 +1,7 @@
 """The lessons as a learner meets them: in JupyterLab, started by `gradclinic lab`, in Chromium."""
 
 import contextlib
+import functools
 import json
 import os
 import secrets
@@ -70,7 +71,7 @@ def opened(browser, lab, path, theme="light"):
     """A page that shows one notebook, whose kernel is shut down afterwards."""
     address, token = lab
     context = browser.new_context(viewport={"width": 1366, "height": 1400}, color_scheme=theme)
-    context.set_default_timeout(90_000)
+    context.set_default_timeout(60_000)
     page = context.new_page()
     try:
         page.goto(f"{address}{path}?token={token}{'&reset' if 'tree' in path else ''}")
@@ -84,6 +85,17 @@ def opened(browser, lab, path, theme="light"):
         for session in context.request.get(f"{address}/api/sessions", headers=headers).json():
             context.request.delete(f"{address}/api/sessions/{session['id']}", headers=headers)
         context.close()
+
+
+def run_all(page):
+    page.evaluate("""() => void (async () => {
+        await jupyterapp.commands.execute('notebook:clear-all-cell-outputs');
+        // This returns at the first error, even an announced one that the kernel goes on from.
+        await jupyterapp.commands.execute('notebook:run-all-cells');
+        await jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestExecute({code: ''}).done;
+        window.ran = true;
+    })()""")
+    page.wait_for_function("window.ran", timeout=RUN_SECONDS * 1000, polling=250)
 
 
 def cells_of(page):
@@ -140,13 +152,7 @@ def test_an_untrusted_lesson_shows_its_stored_pictures(browser, lab, lesson, scr
 @pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.stem)
 def test_run_all_gets_through_and_every_widget_responds(browser, lab, lesson, screenshot):
     with opened(browser, lab, f"/lab/tree/{lesson.name}") as page:
-        page.evaluate("jupyterapp.commands.execute('notebook:clear-all-cell-outputs')")
-        page.evaluate(
-            "void jupyterapp.commands.execute('notebook:run-all-cells').then(() => window.ran = true)"
-        )
-        # The command returns at the first error, even an announced one that the kernel goes on from.
-        running = "[...document.querySelectorAll('.jp-InputPrompt')].some(p => p.textContent.includes('*'))"
-        page.wait_for_function(f"window.ran && !{running}", timeout=RUN_SECONDS * 1000, polling=250)
+        run_all(page)
         cells = [cell for cell in cells_of(page) if cell["cell_type"] == "code"]
         for cell in cells:
             errors = [output for output in cell["outputs"] if output["output_type"] == "error"]
@@ -174,6 +180,7 @@ def test_run_all_gets_through_and_every_widget_responds(browser, lab, lesson, sc
             if not boxes:
                 expect_change(page, screen, panel.get_by_role("button", name="Start", exact=True).click)
                 expect_change(page, screen, panel.get_by_role("button", name="Next", exact=True).click)
-                expect_change(page, screen, panel.locator(".noUi-target").click)
+                handle, end = panel.locator(".noUi-handle"), panel.locator(".widget-readout")
+                expect_change(page, screen, functools.partial(handle.drag_to, end))
             screenshot(panel, f"{lesson.stem}-widget-{number}-moved")
         assert flaws(page) == []

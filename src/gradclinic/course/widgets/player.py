@@ -130,7 +130,6 @@ def reveal(rows: Sequence[Sequence[str]], shown: int) -> list[Sequence[str]]:
 
 def card(content: str) -> str:
     """A white card, which reads the same on a light or a dark page."""
-    style = (
-        "background-color:white;color:#1f2328;font-size:13px;line-height:1.45;padding:8px;max-width:1100px"
-    )
-    return f'<div style="{style};border:1px solid #d0d7de;border-radius:6px;word-wrap:break-word">{content}</div>'
+    text = "color:#1f2328;font-size:13px;line-height:1.45;word-wrap:break-word"
+    box = "background-color:white;padding:8px;max-width:1100px;border:1px solid #d0d7de;border-radius:6px"
+    return f'<div style="{text};{box}">{content}</div>'
