@@ -17,6 +17,8 @@ pytestmark = pytest.mark.browser
 
 LESSONS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 RUN_SECONDS = 300
+SLIDER_IS_AT_ITS_END = """panel => Number(panel.querySelector('.widget-readout').innerText)
+    === Number(panel.querySelector('.noUi-handle').ariaValueMax)"""
 SETTINGS = {
     # Keep every cell in the page, not only those in view.
     "notebook-extension/tracker": {"windowingMode": "none"},
@@ -173,6 +175,7 @@ def test_run_all_gets_through_and_every_widget_responds(browser, lab, lesson, sc
             screenshot(panel, f"{lesson.stem}-widget-{number}")
             for index, button in enumerate(panel.locator(".widget-toggle-buttons button").all()[1:]):
                 expect_change(page, screen, button.click)
+                page.wait_for_function(SLIDER_IS_AT_ITS_END, arg=panel.element_handle())
                 screenshot(panel, f"{lesson.stem}-widget-{number}-variant-{index + 1}")
             boxes = panel.get_by_role("checkbox").all()
             for box in boxes:

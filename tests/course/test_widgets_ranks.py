@@ -19,7 +19,7 @@ from gradclinic.course import widgets
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 TWICE = "RuntimeError: Expected to mark a variable ready only once."
-AGREE = "✓ No error, and every rank has the same weights"
+AGREE = "✓ No error, and the ranks' weights agree"
 
 
 class Net(nn.Module):
@@ -120,7 +120,7 @@ def test_two_backwards_mark_twice_in_one_order_and_drift_in_the_other():
     assert rows(two_losses, swap=True)[-3:] == [
         "○ b.weight: no all-reduce (the reduction is over)",
         "optimizer step",
-        "▲ No error, yet the ranks now differ in b.weight",
+        "▲ No error, yet the ranks' weights now differ: b.weight",
     ]
 
 
@@ -128,14 +128,15 @@ def test_no_sync_buffers_and_the_users_own_collectives_are_shown():
     def step(rank):
         ddp = DDP(nn.BatchNorm1d(2))
         with ddp.no_sync():
-            ddp(torch.randn(3, 2)).sum().backward()
+            (ddp(torch.randn(3, 2))[0] * (1 + rank)).sum().backward()
         for _ in range(2):
             dist.barrier()
 
     assert rows(step, ranks=3) == [
         *("forward under no_sync", "⇄ broadcast of the buffers", "backward"),
         *("○ weight: no all-reduce (no_sync)", "○ bias: no all-reduce (no_sync)"),
-        *("⇄ barrier (dist.barrier())", "⇄ barrier (dist.barrier())", AGREE),
+        *("⇄ barrier (dist.barrier())", "⇄ barrier (dist.barrier())"),
+        "▲ No error, yet the ranks' gradients now differ: weight, bias",
     ]
 
 

@@ -16,7 +16,7 @@ from gradclinic.course.widgets.player import (
     reveal,
     table,
 )
-from gradclinic.course.widgets.rank_recorder import Event, record_rank
+from gradclinic.course.widgets.rank_recorder import STEP, Event, record_rank
 from gradclinic.ranks import Launch, launch
 
 MAX_EVENTS = 400
@@ -122,14 +122,15 @@ def _cells(run: Launch, rank: int) -> list[Any]:
 
 def _ending(run: Launch, stuck: bool) -> Iterator[_Row]:
     if run.failure is None:
-        weights = [posts[-1].match for posts in run.posts]
-        apart = [name for name in weights[0] if any(other.get(name) != weights[0][name] for other in weights)]
+        # Equal weights prove nothing until a step has been taken; the gradients say what one would do.
+        stepped = any(event.text == STEP for posts in run.posts for event in posts)
+        what = "weights" if stepped else "gradients"
+        mine, *others = (posts[-1].match[what] for posts in run.posts)
+        apart = ", ".join(name for name in mine if any(other.get(name) != mine[name] for other in others))
         if apart:
-            yield [_Cell(f"▲ No error, yet the ranks now differ in {', '.join(apart)}", "fault")]
+            yield [_Cell(f"▲ No error, yet the ranks' {what} now differ: {apart}", "fault")]
         else:
-            yield [
-                _Cell("✓ No error" + (", and every rank has the same weights" if weights[0] else ""), "good")
-            ]
+            yield [_Cell("✓ No error" + (f", and the ranks' {what} agree" if mine else ""), "good")]
         return
     waiting = [_left_waiting(run, rank) for rank in range(len(run.posts))]
     if any(waiting):

@@ -63,8 +63,9 @@ def player(films: Mapping[str, Film], unit: str) -> Panel:
         screen.value = frame(toggle.value, min(slider.value, films[toggle.value].frames))
 
     def switch(_: Any) -> None:
-        with slider.hold_trait_notifications():
-            slider.value = slider.max = films[toggle.value].frames
+        # In this order, or the browser holds the value to the old maximum.
+        slider.max = films[toggle.value].frames
+        slider.value = slider.max
         show()
 
     def button(text: str, move: Callable[[int], int]) -> Any:

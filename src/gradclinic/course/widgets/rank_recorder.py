@@ -19,6 +19,7 @@ from gradclinic.graph.nodes import walk
 from gradclinic.ranks import post
 from gradclinic.ranks.frames import is_users
 
+STEP = "optimizer step"
 _START = "DDP starts: every rank gets rank 0's weights"
 _ORDER = "broadcast of the new bucket order"
 
@@ -35,7 +36,9 @@ class Event:
     text: str
     aside: str = ""
     how: str = ""
-    match: Any = None  # what must be equal on every rank: a collective's op and size, or the weights
+    match: Any = (
+        None  # what must be equal on every rank: a collective's op and size, or digests of the weights
+    )
 
 
 @dataclass
@@ -73,7 +76,7 @@ class _Recorder:
         _wrap(DistributedDataParallel, _torch.DDP_PRE_FORWARD, self.labelled(_ORDER))
         _wrap(DistributedDataParallel, _torch.DDP_SYNC_BUFFERS, self.labelled("broadcast of the buffers"))
         _wrap(torch.autograd, "backward", self.backward)
-        register_optimizer_step_post_hook(lambda *_: post(Event("call", "optimizer step", _users_line())))
+        register_optimizer_step_post_hook(lambda *_: post(Event("call", STEP, _users_line())))
 
     def labelled(self, purpose: str) -> Callable[..., Any]:
         def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -154,12 +157,13 @@ class _Recorder:
             text, aside = op, _users_line()
         post(Event("collective", text, aside, match=match))
 
-    def weights(self) -> dict[str, str]:
-        digests = {}
-        for reducer in self.reducers:
-            for parameter, name in reducer.names.items():
-                digests[name] = hashlib.sha256(pickle.dumps(parameter.tolist())).hexdigest()
-        return digests
+    def weights(self) -> dict[str, dict[str, str]]:
+        """A digest of each weight, and of each gradient."""
+        named = {name: parameter for reducer in self.reducers for parameter, name in reducer.names.items()}
+        return {
+            "weights": {name: _digest(parameter) for name, parameter in named.items()},
+            "gradients": {name: _digest(parameter.grad) for name, parameter in named.items()},
+        }
 
 
 def record_rank(function: Callable[[int], Any], rank: int) -> None:
@@ -170,6 +174,11 @@ def record_rank(function: Callable[[int], Any], rank: int) -> None:
     with _torch.watch_collectives(recorder.collective):
         function(rank)
     post(Event("weights", "", match=recorder.weights()))
+
+
+def _digest(tensor: torch.Tensor | None) -> str:
+    values = None if tensor is None else tensor.detach().to_dense().tolist()
+    return hashlib.sha256(pickle.dumps(values)).hexdigest()
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -45,7 +45,7 @@ def _film(source: list[str], steps: list[Step]) -> Film:
         if step.error:
             listing += line("The graph is drawn as this line found it.", "muted")
         elif number == len(steps) - 1:
-            listing += line("✓ The step ran to its end.", "good", "margin-top:4px;padding:4px 6px")
+            listing += line("The step ran to its end, and nothing raised.")
         graph = line("No graph yet.", "muted", "text-align:center")
         if step.graph.nodes:
             graph = picture_of(fold(step.graph, compact=True), changed)._repr_html_()
