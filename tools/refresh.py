@@ -17,7 +17,8 @@ METADATA = {
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # In IPython's Plain mode a frame is one entry. A frame of the learner's begins with "Cell", not "File".
-LIBRARY_FRAME = re.compile(r"\s*File ")
+# A cell magic adds one more, which repeats the whole cell.
+LIBRARY_FRAME = re.compile(r"\s*File |.*\n\s*get_ipython\(\)")
 # gloo begins its messages with the folder in which torch was built.
 BUILD_FOLDER = re.compile(r"(?<=\[)/[^\s\]]*/(?=\w+\.cc:\d+\])")
 

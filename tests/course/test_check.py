@@ -54,6 +54,7 @@ def test_an_unanswered_question_gives_nothing_away():
 
 def test_a_prediction_of_ranks_that_differ_is_a_list():
     assert check.prediction((0, 1), lambda rank: rank, ranks=2)
+    assert check.prediction([7, 7], lambda rank: 7, ranks=2)
     assert not check.prediction(0, lambda rank: rank, ranks=2)
 
 

@@ -1,5 +1,6 @@
 """The lessons are regression tests: show that they can fail, and that storing outputs is repeatable."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -35,7 +36,7 @@ def test_strict_nbval_fails_when_an_error_goes_or_changes_or_a_number_changes(tm
     run = subprocess.run(
         [sys.executable, "-m", "pytest", *options], cwd=tmp_path, capture_output=True, text=True
     )
-    results = [line.split()[2] for line in run.stdout.splitlines() if line.startswith(("gone", "other"))]
+    results = re.findall(r"::Cell \d (PASSED|FAILED)", run.stdout)
     assert results == ["PASSED", "FAILED", "PASSED", "PASSED", "FAILED", "FAILED"], run.stdout
 
 

@@ -23,7 +23,7 @@ def prediction(answer: Any, experiment: Callable[..., Any], ranks: int = 0, time
     if answer is None:
         return UNANSWERED
     actual = attempt(experiment, ranks, timeout).summary
-    if same(plain(answer), actual):
+    if same(plain(answer), actual) or (ranks and same(plain(answer), [actual] * ranks)):
         return Verdict(True, f"the run gave {shown(actual)}.")
     table = (("you predicted", "the run gave"), (shown(plain(answer)), shown(actual)))
     return Verdict(False, "the run went another way.", table)

@@ -25,7 +25,7 @@ WHY = {
     "static_graph": "DDP ran with static_graph=True. That promises that every step uses the parameters "
     "in the same way. It does not average a gradient that arrives after the reduction.",
     "bypass": "The module ran with gradients on, outside its wrapper's forward. A wrapper can only "
-    "split or average the work that goes through it.",
+    "split or average the work that goes through it, and nn.DataParallel splits none without several GPUs.",
 }
 
 
@@ -59,7 +59,7 @@ class Watcher(TorchFunctionMode):
                 name for name in ("find_unused_parameters", "static_graph") if getattr(module, name)
             )
             module.register_comm_hook(None, self._count)
-        if module in self._modules and torch.is_grad_enabled() and not _inside_wrapper():
+        if module in self._modules and torch.is_grad_enabled() and not _inside_ddp():
             self.seen.add("bypass")
 
     def _count(self, _state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -67,11 +67,13 @@ class Watcher(TorchFunctionMode):
         return allreduce_hook(dist.group.WORLD, bucket)  # type: ignore[arg-type]
 
 
-def _inside_wrapper() -> bool:
-    """Is a wrapper's forward on the stack? So is a backward that recomputes a checkpoint of one."""
+def _inside_ddp() -> bool:
+    """Is DDP's forward running, or a backward that repeats part of it? DataParallel runs replicas instead."""
     frame: Any = sys._getframe()
     while frame := frame.f_back:
-        if frame.f_globals.get("__name__", "").startswith(("torch.nn.parallel", "torch.autograd")):
+        if frame.f_globals.get("__name__", "").startswith(
+            ("torch.nn.parallel.distributed", "torch.autograd")
+        ):
             return True
     return False
 

@@ -61,7 +61,9 @@ def repair(
     expected, actual = reference.values[0], run.values
     if rows := [row for name in expected if (row := _difference(name, expected[name], actual))]:
         apart = any(row[-1] == APART for row in rows)
-        suspects = options | (seen & {"bypass"}) if apart else options or seen & {"detach"}
+        suspects = options | (seen & {"bypass"} if apart else set())
+        if not (suspects or apart or wrapped):
+            suspects = seen & {"detach"}
         headings = ("parameter", "expected to move", "moved", "")
         return refuse("it runs, but the weights do not move as the goal says.", [headings, *rows], suspects)
     if wrapped and "bypass" in seen:
