@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import operator
 import re
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
@@ -33,17 +34,20 @@ SET_GRAD_ENABLED = "_set_grad_enabled"
 unobserved = torch._C.DisableTorchFunction
 next_sequence_number = torch.autograd._get_sequence_nr
 running_node = torch._C._current_autograd_node
-Accumulator = torch._C._functions.AccumulateGrad
+Accumulator: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+_version = operator.attrgetter("_version")
+_transforming, _tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
+_dispatch_mode, _FAKE = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE
 
 
 def out_of_sight() -> bool:
     """Whether tensors are stand-ins now: under `torch.func`, `torch.jit.trace` or the compiler."""
-    faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-    return faking or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    return _transforming() or _tracing() or _dispatch_mode(_FAKE) is not None
 
 
 def never_compile(function: F, nor_its_calls: bool = False) -> F:
-    """Have torch.compile run this function as it is. Unlike `torch.compiler.disable`, this imports nothing."""
+    """Have torch.compile leave this function alone. `torch.compiler.disable` would import the compiler."""
     frames: Any = torch._C._dynamo.eval_frame
     skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
     strategy = frames._FrameExecStrategy(skip, skip if nor_its_calls else default)
@@ -65,7 +69,7 @@ def checkpoint_phase() -> str | None:
 
 def saved_value(node: Any, name: str) -> Any:
     """What a node that has just been made saved under `name`: a tensor, a tuple of them, a flag or None."""
-    if isinstance(node, torch.autograd.function.BackwardCFunction):
+    if name == "tensors" and isinstance(node, torch.autograd.function.BackwardCFunction):
         return node.saved_tensors
     return getattr(node, f"_saved_{name}", None)
 
@@ -82,9 +86,12 @@ def view_base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def tensor_identity(tensor: Tensor) -> int:
-    """The same number for as long as the tensor lives, whichever Python object stands for it."""
-    return tensor._cdata
+def versions(tensors: list[Tensor]) -> list[int]:
+    """Each tensor's count of in-place writes; 0 for an inference tensor, which keeps none."""
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def ddp_outputs(output: Any) -> list[Tensor]:
@@ -98,27 +105,29 @@ def ddp_is_plain(module: nn.Module, arguments: Any) -> bool:
     return not on_mesh and not hasattr(module, "_ddp_params_and_buffers_to_ignore")
 
 
-def mode_is_on(mode: TorchFunctionMode) -> bool:
-    return mode in torch.overrides._get_current_function_mode_stack()
+def mode_depth(mode: TorchFunctionMode) -> int | None:
+    """How many modes lie under this one on this thread's stack; None if it is off."""
+    stack = torch.overrides._get_current_function_mode_stack()
+    return stack.index(mode) if mode in stack else None
 
 
-def remove_mode(mode: TorchFunctionMode) -> None:
-    """Take one mode off this thread's stack, even from under modes that were entered after it."""
-    others = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
-    for other in reversed(others):
-        if other is not mode:
-            torch.overrides._push_mode(other)
+def place_mode(mode: TorchFunctionMode, depth: int | None) -> None:
+    """Put the mode at a depth, or take it off, whatever other modes have been entered since."""
+    stack = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    stack = [other for other in reversed(stack) if other is not mode]
+    if depth is not None:
+        stack.insert(depth, mode)
+    for other in stack:
+        torch.overrides._push_mode(other)
 
 
 @contextlib.contextmanager
 def mode_set(mode: TorchFunctionMode, on: bool) -> Iterator[None]:
     """Have the mode on, or off, in this thread for the length of a block."""
-    was_on = mode_is_on(mode)
-    switch = {True: torch.overrides._push_mode, False: remove_mode}
-    if was_on != on:
-        switch[on](mode)
+    depth = mode_depth(mode)
+    if on == (depth is None):
+        place_mode(mode, torch._C._len_torch_function_stack() if on else None)
     try:
         yield
     finally:
-        if mode_is_on(mode) != was_on:
-            switch[was_on](mode)
+        place_mode(mode, depth)

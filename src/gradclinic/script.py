@@ -15,7 +15,7 @@ from gradclinic.explain import joined, sites
 from gradclinic.explain.report import Error, Report
 from gradclinic.explain.session import Session
 from gradclinic.explain.torchrun import Torchrun
-from gradclinic.ranks import Launch, RankError, launch, post
+from gradclinic.ranks import Launch, RankError, launch, machine, post
 from gradclinic.ranks.frames import is_users
 
 
@@ -69,6 +69,7 @@ def explain_script(
     try:
         _compile(script)
     except (SyntaxError, ValueError) as error:
+        print(f"gradclinic explain: {script} is not valid Python", file=sys.stderr)
         sys.stderr.writelines(traceback.format_exception_only(error))
         return publish(Report(Error(type(error).__name__, str(error))))
     if ranks is not None:
@@ -76,7 +77,8 @@ def explain_script(
         try:
             run.raise_failure()
         except RankError as error:
-            print(*error._render_traceback_()[1:] or [error], sep="\n", file=sys.stderr)
+            quiet = run.failure is not None and run.failure.how == "raised"  # its traceback says the same
+            print(*[error] * (not quiet), *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return publish(report_of(run))
     if Torchrun.is_running():
         with Torchrun(publish) as group:
@@ -94,6 +96,8 @@ def _check_call(script: str, ranks: int | None, timeout: float | None, json_path
         raise ValueError("--timeout applies only with --ranks")
     if ranks is not None and Torchrun.is_running():
         raise ValueError("torchrun has already started the ranks; leave --ranks out")
+    if ranks is not None:
+        machine.check_memory(ranks, 0)
     if json_path is None:
         return
     if json_path.exists() and json_path.samefile(script):
@@ -113,6 +117,8 @@ def _run_as_main(script: str, arguments: list[str], rank: int = 0) -> None:
     module = types.ModuleType("__main__")
     loader = SourceFileLoader("__main__", code.co_filename)
     vars(module).update(__file__=code.co_filename, __loader__=loader, __cached__=None, __builtins__=builtins)
+    if sys.version_info < (3, 14):
+        module.__annotations__ = {}
     sys.modules["__main__"], sys.argv[:] = module, [script, *arguments]
     if not sys.flags.safe_path:
         sys.path[:1] = [os.path.dirname(os.path.realpath(script))]

@@ -1,4 +1,4 @@
-"""Every function in `programs/` is a small training run, and its file is named for the finding that it must get.
+"""Every function in `programs/` is a small run, and its file is named for the finding that it must get.
 
 A program marks its own answer. `# cause` and `# origin` stand on the lines that must play those roles, and no
 unmarked line may be accused. The docstring holds words that the report must contain. A program that takes

@@ -1,7 +1,8 @@
 """Record what the user's lines did, diagnose each family of failure, and report.
 
 session                             `explain()`: starts the recorder and asks for the findings
-recorder, records, sites, names     what ran, on which of the user's lines, and what it is called
+recorder, history, records          what ran, and what became of each node
+sites, names                        the user's lines, and the user's names for things
 freed, overwrites, silent, cuts     one family of failure each, in one process
 wrappers, ddp, drift                the same, under DataParallel and DDP
 collectives, joined, torchrun       each rank's records, and what shows only when they are compared

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from gradclinic import _torch_explain as _torch
 from gradclinic.explain import sites
-from gradclinic.explain.recorder import Call, Family, Recorder
-from gradclinic.explain.records import Backward, origin_of, storage_of
+from gradclinic.explain.recorder import Family, Recorder
+from gradclinic.explain.records import Backward, Call, origin_of, storage_of
 from gradclinic.explain.report import Finding, span
 from gradclinic.explain.sites import Site
 
@@ -95,7 +95,7 @@ class Cuts(Family):
         self._mark(t2, ())
         return swap(t1, t2)
 
-    def before_call(self, call: Call) -> None:
+    def before_change(self, call: Call) -> None:
         if call.name == _torch.SET_GRAD_ENABLED and call.args[0] != torch.is_grad_enabled():
             self._switch(call)
         elif call.name in ("requires_grad_", ".requires_grad =", "detach_") and call.args[0].requires_grad:
@@ -262,7 +262,7 @@ def _unreached(backward: Backward) -> Finding:
         "cause", op and op.site, f"`{op and op.name}` makes a new tensor, which the output never used"
     )
     message = "the output was not computed from a tensor whose gradient is asked for"
-    fix = "Ask about the very tensor that went into the forward pass, and have it require grad before that pass."
+    fix = "Ask about the very tensor that went into the forward pass; it must require grad before that pass."
     return Finding(
         "no_grad_path", message, fix, spans + span("failure", backward.run.op.site, "asked for here")
     )

@@ -1,12 +1,12 @@
 """ready_twice and unused_parameters: follow DDP's reducer, and say who marked each parameter.
 
-A forward with gradients on, outside `no_sync`, arms the reducer. A backward then marks each parameter that it
-reaches as ready. Once all are marked the gradients are averaged, and the reducer rests until the next forward.
+A forward with gradients on, outside `no_sync`, arms the reducer. A backward marks each parameter that it
+reaches as ready. Once all are marked the gradients are averaged, and the reducer rests until it is armed.
 """
 
 import gc
 import weakref
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,9 +19,10 @@ from torch.nn.parallel import DistributedDataParallel
 from gradclinic import _torch_explain as _torch
 from gradclinic.explain import sites
 from gradclinic.explain.collectives import Collectives
-from gradclinic.explain.recorder import Call, Family, Recorder
-from gradclinic.explain.records import Backward, Op, Pass, origin_of
-from gradclinic.explain.report import Finding, quoted, span
+from gradclinic.explain.history import users_of
+from gradclinic.explain.recorder import Family, Recorder
+from gradclinic.explain.records import Backward, Call, Op, Pass, origin_of
+from gradclinic.explain.report import Finding, Span, quoted, span
 from gradclinic.explain.sites import Site
 from gradclinic.graph.nodes import walk
 
@@ -169,12 +170,12 @@ class Ddp(Family):
             return
         if not run.nested:
             self.backward_site = run.op.site
-        running = set(backward.nodes)
-        leaves: dict[Any, list[Op]] = defaultdict(list)
-        for node in backward.nodes:
-            for child, _ in node.next_functions:
-                if type(child) is _torch.Accumulator and child in running:
-                    leaves[child.variable] += filter(None, [origin_of(node).op])
+        users = users_of(backward.nodes)
+        leaves = {
+            node.variable: [op for user in users[node] if (op := origin_of(user).op)]
+            for node in backward.nodes
+            if type(node) is _torch.Accumulator
+        }
         for reducer in self.reducers.values():
             mine = [leaf for leaf in leaves if id(leaf) in reducer.names] if reducer.armed else []
             if mine and not any(mark.run for marks in reducer.marks.values() for mark in marks):
@@ -186,7 +187,7 @@ class Ddp(Family):
         self.reached(run, leaves)
 
     def after_backward(self, backward: Backward) -> None:
-        for reducer in () if backward.run.nested else list(self.reducers.values()):
+        for reducer in () if backward.run.nested or not self._count else list(self.reducers.values()):
             if not any(mark.run for marks in reducer.marks.values() for mark in marks):
                 continue
             if reducer.static and not reducer.reductions:
@@ -223,6 +224,7 @@ def _ready_twice(reducer: Reducer, twice: dict[int, list[Mark]], failure: Site |
     names = tuple(name for key, name in reducer.names.items() if key in twice)
     assert reducer.armed and second.run
     forward = reducer.armed.site
+    spans: tuple[Span, ...]
     outside = [use for mark in (first, second) for use in mark.uses if not reducer.forward_of(use)]
     if first.run is None:
         why = "as unused by `find_unused_parameters`, and again when a gradient came"
@@ -253,8 +255,8 @@ def _ready_twice(reducer: Reducer, twice: dict[int, list[Mark]], failure: Site |
             if mark.run.nested:
                 spans += span("cause", mark.run.op.site, f"{ordinal} by this checkpoint's backward")
             else:
-                use = next(iter([u for u in mark.uses if u in outside] or mark.uses), mark.run.op)
-                spans += span("cause", use.site, f"{ordinal} through this use, outside the checkpoint")
+                user = next(iter([u for u in mark.uses if u in outside] or mark.uses), mark.run.op)
+                spans += span("cause", user.site, f"{ordinal} through this use, outside the checkpoint")
         fix = "Pass `use_reentrant=False` to the checkpoint: its gradients then arrive in the one backward."
     else:
         why = "by two backward calls after one DDP forward"

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from gradclinic import _torch_explain as _torch
 from gradclinic.explain.ddp import Ddp, Reducer
 from gradclinic.explain.names import Names
-from gradclinic.explain.recorder import Call, Recorder
-from gradclinic.explain.records import Op, Pass, Write, storage_of
+from gradclinic.explain.recorder import Recorder
+from gradclinic.explain.records import Call, Op, Pass, Write, storage_of
 from gradclinic.explain.report import Finding, quoted, span
 from gradclinic.explain.sites import Site
 
@@ -125,7 +125,7 @@ class Drift(Ddp):
                 weight.stepped is not None and not weight.stepped.by_optimizer,
             )
 
-    def before_call(self, call: Call) -> None:
+    def before_change(self, call: Call) -> None:
         if call.collective:
             self._exchanged = max([self._exchanged, *(tensor.numel() for tensor in call.inputs)])
         elif call.name in (".grad =", ".data =") and (weight := self._weights.get(id(call.args[0]))):

@@ -4,8 +4,9 @@ from typing import Any
 
 from gradclinic import _torch_explain as _torch
 from gradclinic._torch_graph import creation_order
-from gradclinic.explain.recorder import Call, Family
-from gradclinic.explain.records import Backward, Pass, origin_of, site_of_node, storage_of
+from gradclinic.explain.history import users_of
+from gradclinic.explain.recorder import Family
+from gradclinic.explain.records import Backward, Call, Pass, origin_of, site_of_node, storage_of
 from gradclinic.explain.report import Finding, cause_spans, span
 from gradclinic.graph.nodes import saved_tensors, walk
 
@@ -27,8 +28,9 @@ class Freed(Family):
         again = first.op.site is not None and first.op.site == during.run.op.site and not first.nested
         shared, user = _border(during, node)
         spans = span("origin", saver and saver.site, f"saved here by {saver and saver.by}")
-        if site_of_node(shared) and not any(site_of_node(shared).place == (s.file, s.line) for s in spans):
-            spans += span("origin", site_of_node(shared), "both passes go through this result")
+        joint = site_of_node(shared)
+        if joint and not any(joint.place == (s.file, s.line) for s in spans):
+            spans += span("origin", joint, "both passes go through this result")
         label = "freed here, the previous time round" if again else "freed here"
         spans += cause_spans(first.op.site, label, during.run.op.site)
         reuse = user and site_of_node(user)
@@ -78,15 +80,12 @@ def _lost_something(node: Any) -> bool:
     origin = origin_of(node)
     if origin.freed_by is None:
         return False
-    return origin.saves if origin.op else any(saved.state == "freed" for saved in saved_tensors(node))
+    return any(s.state == "freed" for s in saved_tensors(node)) if origin.saves is None else origin.saves
 
 
 def _border(backward: Backward, failed: Any) -> tuple[Any, Any]:
     """The last freed node on a path from the failed node to the loss, and the fresh node that uses it."""
-    users: dict[Any, list[Any]] = {}
-    for node in backward.nodes:
-        for child, _ in node.next_functions:
-            users.setdefault(child, []).append(node)
+    users = users_of(backward.nodes)
     node = failed
     while node in users:
         fresh = [user for user in users[node] if origin_of(user).freed_by is None]

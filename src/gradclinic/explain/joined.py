@@ -44,7 +44,7 @@ def join(logs: Logs, ending: Ending | None) -> Report:
     if not any(finding.kind in ("collective_mismatch", "unused_parameters") for finding in findings):
         findings += _divergence([_last(log, Evidence) for log in logs])
     findings.sort(key=lambda finding: finding.kind == "unknown")
-    return Report(ending and ending.error, _merged(findings), notes)
+    return Report(ending.error if ending else None, _merged(findings), notes)
 
 
 def is_communication(error: Error) -> bool:
@@ -140,10 +140,10 @@ def _mismatch(parted: Turn, turn: Turn, logs: Logs, ending: Ending) -> Finding:
             spans += span("failure", waited.site, f"rank {rank} waited in {waited.name}")
         elif ending.standing and (report is None or report.error):
             spans += span("failure", ending.standing[rank], f"rank {rank} was still here")
-    for entry, ranks in sorted(sides(parted).items(), key=lambda side: side[1]):
+    for side, ranks in sorted(sides(parted).items(), key=lambda pair: pair[1]):
         ended = all((report := _last(logs[rank], Report)) and not report.error for rank in ranks)
         doings.append(
-            f"{_ranks(ranks)} " + (f"ran {entry.name}" if entry else "had ended" if ended else "never came")
+            f"{_ranks(ranks)} " + (f"ran {side.name}" if side else "had ended" if ended else "never came")
         )
     names = {entry.name for entry, _ in entered}
     if sizes_only:
@@ -157,7 +157,7 @@ def _mismatch(parted: Turn, turn: Turn, logs: Logs, ending: Ending) -> Finding:
         message = f"the ranks fell out of step: {', while '.join(doings)}"
         fix = "Every rank must run the same collectives in the same order: keep them out of `if rank == 0`."
         if GRADIENT_AVERAGE in names or any(name.startswith("DDP's bu") for name in names):
-            fix += " If the ranks have different numbers of batches, even them out or loop inside `model.join()`."
+            fix += " If their numbers of batches differ, even them out or loop inside `model.join()`."
         if BUFFER_BROADCAST in names:
             fix += " To evaluate on one rank alone, call `model.module`."
         if not proves_hang(logs):

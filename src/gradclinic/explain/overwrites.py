@@ -3,53 +3,75 @@
 import re
 from typing import Any
 
+from torch.utils.weak import WeakIdKeyDictionary
+
 from gradclinic import _torch_explain as _torch
 from gradclinic._torch_graph import creation_order
 from gradclinic.explain.collectives import BUFFER_BROADCAST
 from gradclinic.explain.names import Names
-from gradclinic.explain.recorder import Call, Family
-from gradclinic.explain.records import Backward, Op, Write, origin_of, site_of_node, storage_of, watchers
-from gradclinic.explain.report import Finding, cause_spans, span
+from gradclinic.explain.recorder import Family, Recorder
+from gradclinic.explain.records import (
+    Backward,
+    Call,
+    Op,
+    Write,
+    origin_of,
+    site_of_node,
+    storage_of,
+    watchers,
+)
+from gradclinic.explain.report import Finding, Span, cause_spans, span
 from gradclinic.graph.nodes import saved_tensors
 
 _STALE = re.compile(r"inplace operation: \[\S+ \[([\d, ]*)\]\].* version (\d+); expected version (\d+)")
 
 
 class Overwrites(Family):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._aliases = WeakIdKeyDictionary()  # what `.data` returned: each has a version counter of its own
+
+    def after_call(self, call: Call) -> None:
+        if call.name == ".data":
+            self._aliases[call.outputs[0]] = True
+
     def wrote(self, tensor: Any, write: Write) -> None:
         for saved in watchers(storage_of(tensor)):
-            if saved.bump is None and write.before <= saved.version < write.after:
-                saved.bump = write
+            # A write through `.data` counts only for want of another: the alias itself may have been saved.
+            if write.before <= saved.version < write.after and (not saved.bump or saved.bump.through_data):
+                saved.bump = write._replace(through_data=_torch.view_base(tensor) in self._aliases)
 
     def diagnose(self, error: BaseException, during: Call | Backward | None) -> Finding | None:
         message = str(error)
-        if isinstance(during, Call) and re.search("leaf Variable that requires grad is being used", message):
+        if isinstance(during, Call) and "leaf Variable that requires grad is being used" in message:
             return _leaf(during)
         if isinstance(during, Call) and re.search("view .*modified inplace", message):
             return self._view(during, message)
-        stale = _STALE.search(message)
-        if stale is None or not isinstance(during, Backward):
-            return None
-        shape, expected = tuple(map(int, re.findall(r"\d+", stale[1]))), int(stale[3])
-        node, storage, write = self._find(during, shape, expected, int(stale[2]))
-        names = Names()
+        if isinstance(during, Backward) and (stale := _STALE.search(message)):
+            shape = tuple(map(int, re.findall(r"\d+", stale[1])))
+            return self._stale(during, shape, int(stale[3]), int(stale[2]))
+        return None
+
+    def _stale(self, backward: Backward, shape: tuple[int, ...], expected: int, now: int) -> Finding:
+        node, storage, write = self._find(backward, shape, expected, now)
+        names, failure = Names(), backward.run.op.site
         name, parameters = names.memory(storage)
-        saver = origin_of(node).op if node else None
         subject = f"`{name}`" if name else f"a tensor of shape {list(shape)}"
-        subject += f" that {saver.by} saved" if saver and not name else ""
-        spans = span(
-            "origin", saver and saver.site, f"saved here by {saver and saver.by}, at version {expected}"
-        )
+        spans: tuple[Span, ...] = ()
+        if saver := origin_of(node).op if node else None:
+            subject += "" if name else f" that {saver.by} saved"
+            spans = span("origin", saver.site, f"saved here by {saver.by}, at version {expected}")
         if write is None:
             message = f"{subject} was overwritten before recording began, or out of its sight"
             fix = "Record from the forward pass on, so that the write is seen too."
         else:
-            writer = names.module(write.op.layer and write.op.layer())
-            label = f"overwritten here by {write.op.by}{f' (`{writer}`)' if writer else ''}, now version {write.after}"
-            spans += cause_spans(write.op.site, label, saver.site if saver else during.run.op.site)
+            layer = names.module(write.op.layer() if write.op.layer else None)
+            writer = f"{write.op.by} (`{layer}`)" if layer else write.op.by
+            label = f"overwritten here by {writer}, now version {write.after}"
+            spans += cause_spans(write.op.site, label, saver and saver.site, failure)
             message = f"{subject} was overwritten before backward used it"
-            fix = fix_for_write(write.op, saver, during, name if parameters else None)
-        spans += span("failure", during.run.op.site, "needed here")
+            fix = fix_for_write(write.op, saver, backward, name if parameters else None)
+        spans += span("failure", failure, "needed here")
         return Finding("inplace_modified", message, fix, spans, parameters)
 
     def _find(self, backward: Backward, shape: Any, expected: int, now: int) -> tuple[Any, Any, Write | None]:
@@ -138,5 +160,5 @@ def _leaf(call: Call) -> Finding:
     )
     if getattr(call.op.layer and call.op.layer(), "inplace", False):
         fix = f"Build this {call.op.by} with `inplace=False`, or pass it a `.clone()`."
-    spans = cause_spans(call.op.site, f"written here by {call.op.by}, and refused", None)
+    spans = cause_spans(call.op.site, f"written here by {call.op.by}, and refused")
     return Finding("leaf_inplace", message, fix, spans, parameters)

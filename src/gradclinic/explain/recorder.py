@@ -19,20 +19,19 @@ from torch.optim import optimizer as optimizers
 from torch.overrides import TorchFunctionMode
 
 from gradclinic import _torch_explain as _torch
-from gradclinic._torch_graph import creation_order, saved_names, tensor_version
 from gradclinic.explain import sites
+from gradclinic.explain.history import Graph, leading_to, mark_freed, node_of
 from gradclinic.explain.records import (
-    KEY,
+    CHANGES,
+    TICKS,
     Backward,
+    Call,
     Op,
-    Origin,
     Pass,
     Write,
     origin_of,
-    read_saved,
     storage_of,
     tensors_in,
-    watch,
 )
 from gradclinic.explain.report import Finding
 from gradclinic.graph.nodes import saved_tensors, walk
@@ -44,37 +43,6 @@ _PASS_THROUGH = frozenset({
     "_record_function_enter_new", "_record_function_exit",
 })  # fmt: skip
 _TENSOR_PROPERTIES = frozenset({"data", "grad", "T", "mT", "H", "mH", "real", "imag"})
-# Nodes that do not show what they saved: an in-place op on a view, a Function written in C++.
-_OPAQUE = ("CopySlices", "CppFunction")
-_ticks = itertools.count()
-
-
-class Call:
-    """A call into torch while it runs. Its line is looked up only if somebody asks."""
-
-    def __init__(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType) -> None:
-        self.name, self.args, self.kwargs, self.frame = name, args, kwargs, frame
-        self.inputs = tensors_in((*args, *kwargs.values()))
-        self.versions = [tensor_version(tensor) for tensor in self.inputs]
-        self.first_node, self.tick = _torch.next_sequence_number(), next(_ticks)
-        self.custom: type | None = None  # the class, if this is a custom Function
-        self.collective = False  # if so, it may go on writing after it has returned
-        self.outputs: list[Tensor] = []
-        self.nodes: list[Any] = []  # that it made, the output's first
-        # What the call says that it will write. Writes that it does not announce show in the versions.
-        in_place = (name[-1] == "_" and name[-2] != "_") or name == "__setitem__" or kwargs.get("inplace")
-        announced = (args[:1] or self.inputs[:1]) if in_place else [kwargs.get("out")]
-        self.targets = [] if name in ("requires_grad_", "detach_") else tensors_in(announced)
-
-    @functools.cached_property
-    def op(self) -> Op:
-        frame: FrameType | None = self.frame
-        layer = None
-        while frame is not None and not sites.is_users(frame.f_code.co_filename):
-            if layer is None and frame.f_code is _torch.MODULE_CALL:
-                layer = weakref.ref(frame.f_locals["self"])
-            frame = frame.f_back
-        return Op(self.name, frame and sites.here(frame), self.tick, layer)
 
 
 class Family:
@@ -83,7 +51,8 @@ class Family:
     def __init__(self, recorder: "Recorder") -> None:
         self.recorder = recorder
 
-    def before_call(self, call: Call) -> None: ...
+    def before_change(self, call: Call) -> None:
+        """A call is about to write, or to change a flag or a mode. Those that only compute skip this."""
 
     def after_call(self, call: Call) -> None: ...
 
@@ -107,13 +76,14 @@ class Recorder(TorchFunctionMode):
 
     def __init__(self) -> None:
         self.send: Callable[[Any], None] | None = None  # to whoever joins the ranks' records
+        self.graph = Graph()
         self.families: list[Family] = []
         self.notes: dict[str, None] = {}
         self.last_writes: weakref.WeakKeyDictionary[Any, Write] = weakref.WeakKeyDictionary()
         self._explained: tuple[str, Finding, int] | None = None  # the latest error's message, why, and when
         self._listeners: dict[str, list[Callable[..., None]]] = defaultdict(list)
         self.undo = contextlib.ExitStack()
-        self._step: Call | None = None
+        self._step: tuple[Call, int] | None = None  # the mode is off during it, and goes back to this depth
 
     def start(self, families: Sequence[Callable[["Recorder"], Family]]) -> None:
         self.families = [family(self) for family in families]
@@ -166,7 +136,7 @@ class Recorder(TorchFunctionMode):
             return None
 
     def now(self, name: str) -> Op:
-        return Op(name, sites.here(), next(_ticks))
+        return Op(name, sites.here(), next(TICKS))
 
     @_torch.never_compile
     def record(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any, **facts: Any) -> Any:
@@ -188,7 +158,7 @@ class Recorder(TorchFunctionMode):
             return self._explained[1]
         for family in self.families:
             if finding := family.diagnose(error, during):
-                self._explained = (str(error), finding, next(_ticks))
+                self._explained = (str(error), finding, next(TICKS))
                 return finding
         return None
 
@@ -200,13 +170,13 @@ class Recorder(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "op")
-        if name == "__get__":
-            name = getattr(func.__self__, "__name__", "")
-            if name not in _TENSOR_PROPERTIES:
+        if name in ("__get__", "__set__"):
+            attribute = getattr(func.__self__, "__name__", "")
+            # Optimizers and clipping touch every `.grad` at every step, and tell nothing by it.
+            routine = attribute == "grad" and not sites.is_users(sys._getframe(1).f_code.co_filename)
+            if routine or (name == "__get__" and attribute not in _TENSOR_PROPERTIES):
                 return func(*args, **kwargs)
-            name = f".{name}"
-        elif name == "__set__":
-            name = f".{getattr(func.__self__, '__name__', '')} ="
+            name = f".{attribute}" if name == "__get__" else f".{attribute} ="
         elif name in _PASS_THROUGH:
             return func(*args, **kwargs)
         return self.record(name, func, args, kwargs)
@@ -219,7 +189,7 @@ class Recorder(TorchFunctionMode):
 
     def _attend(self, call: Callable[..., Any], layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """Under any mode, attention layers leave their fused path for inference, and give other numbers."""
-        weights = tuple(layer.parameters())
+        weights = () if layer.training else tuple(layer.parameters())
         if layer.training or (torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)):
             return call(layer, *args, **kwargs)
         with _torch.mode_set(self, False):
@@ -230,23 +200,26 @@ class Recorder(TorchFunctionMode):
         if _torch.out_of_sight():
             return None
         call = Call(name, args, kwargs, frame)
-        vars(call).update(facts)
-        for listener in self._listeners["before_call"]:
-            listener(call)
+        if facts:
+            vars(call).update(facts)
+        if call.targets or name in CHANGES or call.collective:
+            if call.targets or name in (".data =", "numpy", "__array__"):
+                self.graph.watch_saved()
+            for listener in self._listeners["before_change"]:
+                listener(call)
         return call
 
     def _end(self, call: Call, result: Any) -> None:
-        written = {id(target): target for target in call.targets}
-        for tensor, before in zip(call.inputs, call.versions, strict=True):
-            after = tensor_version(tensor)
-            # A custom Function's own writes were seen one by one, on their own lines.
-            if id(tensor) in written or (after != before and call.custom is None):
-                written[id(tensor)] = tensor
-                self._wrote(tensor, Write(call.op, before, after))
-        call.outputs = tensors_in((result, *written.values()))
-        last_node = _torch.next_sequence_number()
-        if last_node != call.first_node:
-            self._tag_nodes(call, range(call.first_node, last_node))
+        call.outputs = outputs = tensors_in((result,))
+        versions = _torch.versions(call.inputs)
+        if call.targets or versions != call.versions:
+            announced = set(map(id, call.targets))
+            for tensor, before, after in zip(call.inputs, call.versions, versions, strict=True):
+                # A custom Function's own writes were seen one by one, on their own lines.
+                if id(tensor) in announced or (after != before and call.custom is None):
+                    outputs.append(tensor)
+                    self._wrote(tensor, Write(call.op, before, after))
+        self.graph.tag(call)
         for listener in self._listeners["after_call"]:
             listener(call)
 
@@ -256,18 +229,6 @@ class Recorder(TorchFunctionMode):
             for listener in self._listeners["wrote"]:
                 listener(tensor, write)
 
-    def _tag_nodes(self, call: Call, new: range) -> None:
-        """Note the call on each node that it made, and watch what those nodes saved."""
-        packed = _torch.pack_hook() is not None
-        stack = [output.grad_fn for output in call.outputs if output.requires_grad]
-        while stack:
-            node = stack.pop()
-            if node is not None and creation_order(node) in new and KEY not in node.metadata:
-                origin = node.metadata[KEY] = Origin(call.op)
-                call.nodes.append(node)
-                _watch_saved(node, origin, call, packed)
-                stack += [child for child, _ in node.next_functions]
-
     # Optimizers.
 
     @_torch.never_compile
@@ -275,24 +236,26 @@ class Recorder(TorchFunctionMode):
         if not torch.compiler.is_dynamo_compiling() and not any((*args[1:], *kwargs.values())):  # no closure
             self._step = self.safely(self._begin_step, optimizer, sys._getframe(1)) or self._step
 
-    def _begin_step(self, optimizer: Any, frame: FrameType) -> Call | None:
+    def _begin_step(self, optimizer: Any, frame: FrameType) -> tuple[Call, int] | None:
         """Record a step of one of torch's own optimizers as one write, not as its many small ops."""
-        if not type(optimizer).step.__module__.startswith("torch.optim.") or not _torch.mode_is_on(self):
+        depth = _torch.mode_depth(self)
+        if depth is None or not type(optimizer).step.__module__.startswith("torch.optim."):
             return None
         stepped = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         fused = any(group.get("fused") for group in optimizer.param_groups)
         name = f"{'fused ' * fused}{type(optimizer).__name__}.step"
-        step = self._begin(name, stepped, {}, {"targets": stepped}, frame)
-        if step is not None:
-            _torch.remove_mode(self)
-        return step
+        call = self._begin(name, stepped, {}, {"targets": stepped}, frame)
+        if call is None:
+            return None
+        _torch.place_mode(self, None)
+        return call, depth
 
     @_torch.never_compile
     def _after_step(self, *_: Any) -> None:
         if not torch.compiler.is_dynamo_compiling() and self._step is not None:
-            step, self._step = self._step, None
-            self.safely(self.__enter__)
-            self.safely(self._end, step, None)
+            (call, depth), self._step = self._step, None
+            self.safely(_torch.place_mode, self, depth)
+            self.safely(self._end, call, None)
 
     # Backward.
 
@@ -320,13 +283,13 @@ class Recorder(TorchFunctionMode):
         outer = _torch.running_node()
         if outer is not None:
             op = (origin_of(outer).op or op)._replace(tick=op.tick)
-        nodes = list(walk(map(_node_of, outputs)))
+        nodes = list(walk(map(node_of, outputs)))
         run = Pass(op, accumulates, frees=not keep_graph, nested=outer is not None)
         backward = Backward(
             run,
             tuple(outputs),
             tuple(inputs),
-            _leading_to(inputs, nodes) if inputs else nodes,
+            leading_to(inputs, nodes) if inputs else nodes,
             _torch.next_sequence_number(),
         )
         for listener in self._listeners["before_backward"]:
@@ -336,57 +299,13 @@ class Recorder(TorchFunctionMode):
     def _end_backward(self, backward: Backward, gradients: Any) -> None:
         backward.gradients.extend(tensors_in(gradients or ()))
         call = Call(backward.run.op.name, (), {}, sys._getframe(1))
-        call.outputs = backward.gradients
-        self._tag_nodes(call, range(backward.first_node, _torch.next_sequence_number()))
+        call.outputs, call.first_node = backward.gradients, backward.first_node
+        self.graph.tag(call)
         for listener in self._listeners["after_backward"]:
             listener(backward)
-        _mark_freed(backward.nodes, backward.run)
+        mark_freed(backward.nodes, backward.run)
 
     def _fail_backward(self, backward: Backward, error: RuntimeError) -> None:
         self.diagnose(error, backward)
-        recorded = [node for node in backward.nodes if origin_of(node).saved]
-        _mark_freed([n for n in recorded if any(s.state == "freed" for s in saved_tensors(n))], backward.run)
-
-
-def _watch_saved(node: Any, origin: Origin, call: Call, packed: bool) -> None:
-    names = saved_names(type(node))
-    if type(node).__name__ in _OPAQUE:
-        origin.saves = True
-        origin.saved = [
-            saved for tensor in call.inputs + call.outputs for saved in watch(tensor, None, call.op)
-        ]
-    elif packed or getattr(call.custom, "clear_saved_tensors_on_access", False):
-        origin.saves = bool(names)  # reading them would run the hooks, or use them up
-    else:
-        for name in names:
-            for tensor in read_saved(node, name):
-                origin.saves = True
-                origin.saved += watch(tensor, name, call.op)
-
-
-def _node_of(value: Any) -> Any:
-    return value.grad_fn if isinstance(value, Tensor) else value.node
-
-
-def _leading_to(inputs: Sequence[Any], nodes: list[Any]) -> list[Any]:
-    """The nodes that run when only the gradients of `inputs` are asked for."""
-    parents = defaultdict(list)
-    for node in nodes:
-        for child, _ in node.next_functions:
-            parents[child].append(node)
-    leaves = {id(tensor) for tensor in inputs}
-    running = {node for node in nodes if type(node) is _torch.Accumulator and id(node.variable) in leaves}
-    stack = [*running, *filter(None, map(_node_of, inputs))]
-    while stack:
-        fresh = [parent for parent in parents[stack.pop()] if parent not in running]
-        running.update(fresh)
-        stack += fresh
-    return [node for node in nodes if node in running]
-
-
-def _mark_freed(nodes: list[Any], run: Pass) -> None:
-    for node in nodes if run.frees else ():
-        if type(node) is not _torch.Accumulator:
-            origin = origin_of(node)
-            origin.freed_by = origin.freed_by or run
-            origin.saved = []
+        recorded = [node for node in backward.nodes if origin_of(node).op]
+        mark_freed([n for n in recorded if any(s.state == "freed" for s in saved_tensors(n))], backward.run)

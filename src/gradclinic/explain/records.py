@@ -4,18 +4,27 @@ A record about a node lives in the node's own `metadata`, and goes when the node
 storages and modules weakly. So recording keeps nothing alive, and its memory does not grow with the run.
 """
 
+import itertools
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from gradclinic import _torch_explain as _torch
-from gradclinic import _torch_graph
+from gradclinic.explain import sites
 from gradclinic.explain.sites import Site
 
 KEY = "gradclinic"
+TICKS = itertools.count()
+# Calls that change something other than a tensor's values, or hand those values to someone else.
+CHANGES = frozenset({
+    "requires_grad_", "detach_", ".requires_grad =", ".data =", ".grad =", _torch.SET_GRAD_ENABLED,
+    "numpy", "__array__", "checkpoint",
+})  # fmt: skip
 _PLAIN_NAMES = {
     "__setitem__": "item assignment",
     "__getitem__": "indexing",
@@ -38,12 +47,50 @@ class Op(NamedTuple):
         return _PLAIN_NAMES.get(self.name, self.name) if layer is None else type(layer).__name__
 
 
+class Call:
+    """A call into torch while it runs. Its line is looked up only if somebody asks."""
+
+    custom: type | None = None  # the class, if this is a custom Function
+    collective = False  # if so, it may go on writing after it has returned
+    packed = False  # whether saved-tensor hooks took what its nodes saved
+    targets: Sequence[Tensor] = ()  # what it says that it will write; other writes show in the versions
+    outputs: Sequence[Tensor] = ()
+    nodes: Sequence[Any] = ()  # that it made, the output's first
+    _op: Op | None = None
+
+    def __init__(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType) -> None:
+        self.name, self.args, self.frame = name, args, frame
+        self.inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        self.versions = _torch.versions(self.inputs)
+        self.first_node, self.tick = _torch.next_sequence_number(), next(TICKS)
+        suffixed = name[-1] == "_" and name[-2] != "_" and name not in CHANGES
+        if suffixed or name == "__setitem__" or kwargs.get("inplace"):
+            self.targets = tensors_in(args[:1] or self.inputs[:1])
+        elif name.startswith("embedding") and kwargs.get("max_norm") is not None:
+            self.targets = self.inputs[1:2]
+        elif "out" in kwargs:
+            self.targets = tensors_in([kwargs["out"]])
+
+    @property
+    def op(self) -> Op:
+        if self._op is None:
+            frame: FrameType | None = self.frame
+            layer = None
+            while frame is not None and not sites.is_users(frame.f_code.co_filename):
+                if layer is None and frame.f_code is _torch.MODULE_CALL:
+                    layer = weakref.ref(frame.f_locals["self"])
+                frame = frame.f_back
+            self._op = Op(self.name, frame and sites.here(frame), self.tick, layer)
+        return self._op
+
+
 class Write(NamedTuple):
     """An op wrote to a tensor, and moved that tensor's version counter from `before` to `after`."""
 
     op: Op
     before: int
     after: int
+    through_data: bool = False
 
 
 class Saved(weakref.ref):
@@ -56,7 +103,7 @@ class Saved(weakref.ref):
 
     name: str | None  # the slot, where its value matters to backward; None where that is not sure
     op: Op
-    view: tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]
+    view: tuple[torch.dtype, Any, tuple[int, ...], tuple[int, ...]]
     identity: int
     version: int
     bump: Write | None  # the write that moved its version
@@ -79,8 +126,10 @@ class Origin:
     """A node's history."""
 
     op: Op | None = None  # None: made before recording began, or out of the recorder's sight
-    saves: bool = False
-    saved: list[Saved] = field(default_factory=list)
+    saved: tuple[Saved, ...] = ()
+    unread: bool = False  # its slots have yet to be looked into
+    settled: bool = False  # nothing at or below it is left to look into
+    saves: bool | None = None  # whether it saved anything, where the node itself will not tell
     freed_by: Pass | None = None
 
 
@@ -119,7 +168,9 @@ def read_saved(node: Any, name: str) -> list[Tensor]:
         value = _torch.saved_value(node, name)
     except RuntimeError:
         return []
-    return [tensor for tensor in (value if isinstance(value, tuple) else [value]) if tensor is not None]
+    if type(value) is tuple:
+        return [tensor for tensor in value if tensor is not None]
+    return [] if value is None else [value]
 
 
 def watch(tensor: Tensor, name: str | None, op: Op) -> list[Saved]:
@@ -129,9 +180,8 @@ def watch(tensor: Tensor, name: str | None, op: Op) -> list[Saved]:
         return []
     saved = Saved(storage)
     saved.name, saved.op = name, op
-    saved.view = (tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
-    saved.identity = _torch.tensor_identity(tensor)
-    saved.version = _torch_graph.tensor_version(tensor)
+    saved.view = (tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
+    saved.identity, saved.version = id(tensor), _torch.versions([tensor])[0]
     saved.bump = saved.change = saved.original = None
     return [saved]
 
@@ -144,12 +194,15 @@ def tensors_in(values: Any) -> list[Tensor]:
     """The tensors among some arguments or results, and inside their lists and tuples."""
     found = []
     for value in values:
+        if type(value) in _NEVER_TENSORS:  # asking isinstance about a Tensor is slow to say no
+            continue
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple) and value and isinstance(value[0], _MAY_HOLD_TENSORS):
+        elif isinstance(value, (list, tuple)) and value and isinstance(value[0], _MAY_HOLD_TENSORS):
             found += tensors_in(value)
     return found
 
 
+_NEVER_TENSORS = frozenset({int, float, bool, str, type(None)})
 # Judging a list by its first item spares a walk through data such as `torch.tensor(a_million_numbers)`.
 _MAY_HOLD_TENSORS = (Tensor, list, tuple, slice, type(None), type(...))

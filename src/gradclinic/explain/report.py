@@ -100,10 +100,11 @@ def span(role: Role, site: Site | None, label: str) -> tuple[Span, ...]:
     return (Span(role, site.file, site.line, label, source, site.function),)
 
 
-def cause_spans(site: Site | None, label: str, seen_from: Site | None) -> tuple[Span, ...]:
-    """A cause, and its call too if it lies in a helper: the helper may be right and the moment wrong."""
+def cause_spans(site: Site | None, label: str, *others: Site | None) -> tuple[Span, ...]:
+    """A cause, and its call too if it alone lies in a helper, which may only be called too soon."""
     spans = span("cause", site, label)
-    if site and seen_from and site.function != seen_from.function and not site.in_forward:
+    functions = {other.function for other in others if other}
+    if site and functions and site.function not in functions and not site.in_forward:
         spans += span("cause", site.caller, f"by this call to {site.function}")
     return spans
 

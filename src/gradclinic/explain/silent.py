@@ -14,13 +14,22 @@ from gradclinic import _torch_explain as _torch
 from gradclinic._torch_graph import saved_names
 from gradclinic.explain.names import Names
 from gradclinic.explain.overwrites import fix_for_write
-from gradclinic.explain.recorder import Call, Family, Recorder
-from gradclinic.explain.records import Backward, Saved, origin_of, read_saved, storage_of, watch, watchers
+from gradclinic.explain.recorder import Family, Recorder
+from gradclinic.explain.records import (
+    Backward,
+    Call,
+    Saved,
+    origin_of,
+    read_saved,
+    storage_of,
+    watch,
+    watchers,
+)
 from gradclinic.explain.report import Finding, cause_spans, span
 
 # Checkpoints switch the version check off, and read their weights again during backward.
 _REREAD, _RECOMPUTED = "read again by a checkpoint", "recomputed by a checkpoint"
-# For kinds of node: the slots that are read only for the gradient of one argument, and which argument that is.
+# For kinds of node: the slots that only one argument's gradient reads, and which argument that is.
 _READ_FOR = {
     "AddmmBackward0": {"mat1": 2, "mat2": 1},
     "MmBackward0": {"self": 1, "mat2": 0},
@@ -29,89 +38,104 @@ _READ_FOR = {
     "NormBackward0": {"weight": 0},
 }
 _MAX_VIEWS = 64  # of one storage, compared at one write: keeps a long loop over one buffer linear
-_MAX_SHARED = 65_536  # elements: a larger tensor in NumPy's memory is not copied on suspicion alone
+_MAX_SHARED = 2**18  # bytes: a larger tensor in NumPy's memory is not copied on suspicion alone
 
 
 class Silent(Family):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self._found: dict[Any, Finding] = {}
+        self._copied = self._unchecked = False  # until these happen, most of the work can be skipped
         self._checkpointed: dict[int, list[Saved]] | None = None  # weights read inside a reentrant checkpoint
 
     def conclude(self) -> list[Finding]:
         return list(self._found.values())
 
-    def before_call(self, call: Call) -> None:
+    def before_change(self, call: Call) -> None:
         if call.name == "checkpoint":
             self._checkpointed = {}
-        elif call.name in (".data =", "numpy", "__array__"):
-            self._before_handover(call, call.args[0])
-        elif call.collective:
-            for target in call.targets:
-                self._before_handover(call, target)
-        for storage, view, group in _exposed(call):
-            original = _view(storage, view).clone()
-            for saved in group:
-                saved.original = original if saved.original is None else saved.original
+        elif call.collective or call.name in (".data =", "numpy", "__array__"):
+            for tensor in call.targets if call.collective else call.args[:1]:
+                self._before_handover(call, tensor)
+        else:
+            for values, group in self._exposed(call):
+                self._copy(values, [saved for saved in group if saved.original is None])
+
+    def _before_handover(self, call: Call, tensor: Tensor) -> None:
+        """The tensor is about to get other memory, or NumPy or a collective is about to get its memory."""
+        for saved in watchers(storage_of(tensor)):
+            if saved.name and not saved.change and (call.name != ".data =" or saved.identity == id(tensor)):
+                self._copy(_view(saved), [saved])
+                saved.change = call.op
+
+    def _copy(self, values: Tensor, group: list[Saved]) -> None:
+        original = values.clone() if group else None
+        for saved in group:
+            saved.original, self._copied = original, True
+
+    def _exposed(self, call: Call) -> list[tuple[Tensor, list[Saved]]]:
+        """The saved views that this call may change unnoticed, each with the records that share it."""
+        found = []
+        for target in call.targets:
+            # `.data`, like every alias with a version counter of its own, requires no grad.
+            unversioned = not target.requires_grad or "fused" in call.name
+            groups = defaultdict(list)
+            for saved in watchers(storage_of(target)) if unversioned or self._unchecked else ():
+                if saved.name in (_REREAD, _RECOMPUTED) or (unversioned and saved.name):
+                    groups[saved.view].append(saved)
+            found += [(_view(group[0]), group) for group in list(groups.values())[:_MAX_VIEWS]]
+        return found
 
     def after_call(self, call: Call) -> None:
-        for storage, view, group in _exposed(call):
+        for values, group in self._exposed(call) if call.targets and not call.collective else ():
+            originals = {id(saved.original): saved.original for saved in group if saved.original is not None}
+            changed = {key for key, original in originals.items() if not _same(original, values)}
             for saved in group:
-                if saved.original is None or _same(saved.original, _view(storage, view)):
+                if id(saved.original) not in changed:
                     saved.change = saved.original = None
                     continue
                 saved.change = saved.change or call.op
                 if saved.name == _RECOMPUTED:
                     self._report(saved, None)
-        if self._checkpointed is not None:
-            self._checkpointed |= {
-                id(t): watch(t, _REREAD, call.op) for t in call.inputs if isinstance(t, nn.Parameter)
-            }
-        if call.nodes:
-            self._watch_more(call)
-        if call.name == "checkpoint":
-            self._checkpointed = None
-
-    def _before_handover(self, call: Call, tensor: Tensor) -> None:
-        """The tensor is about to get other memory, or NumPy or a collective is about to get its memory."""
-        for saved in watchers(storage_of(tensor)):
-            if saved.name and saved.change is None and call.name != ".data =":
-                saved.original, saved.change = _view(saved(), saved.view).clone(), call.op
-            elif saved.name and saved.change is None and saved.identity == _torch.tensor_identity(tensor):
-                saved.original, saved.change = tensor.detach().clone(), call.op
-
-    def _watch_more(self, call: Call) -> None:
-        last = origin_of(call.nodes[0])
-        phase = _torch.checkpoint_phase()
-        if call.name == "checkpoint":
-            last.saved += [saved for group in (self._checkpointed or {}).values() for saved in group]
-        elif phase == "forward":
-            last.saved += [
-                s for t in call.inputs if isinstance(t, nn.Parameter) for s in watch(t, _REREAD, call.op)
-            ]
-        elif phase == "recompute" and "result" in saved_names(type(call.nodes[0])):
-            last.saved += watch(call.outputs[0], _RECOMPUTED, call.op)
-        for tensor in call.inputs:
-            storage = None if tensor.requires_grad or tensor.numel() > _MAX_SHARED else storage_of(tensor)
+        if call.packed or self._checkpointed is not None:
+            self._watch_checkpoint(call)
+        for tensor in call.inputs if call.nodes else ():
             # Memory that torch may not resize belongs to someone else, whose writes are out of sight.
-            if storage is not None and not storage.resizable() and not isinstance(tensor, nn.Parameter):
+            storage = None if tensor.requires_grad else storage_of(tensor)
+            if storage is not None and not storage.resizable() and storage.nbytes() <= _MAX_SHARED:
+                self.recorder.graph.watch_saved()
                 for saved in (s for node in call.nodes for s in origin_of(node).saved if s() is storage):
-                    saved.original = _view(storage, saved.view).clone()
+                    self._copy(_view(saved), [saved])
+
+    def _watch_checkpoint(self, call: Call) -> None:
+        self._unchecked = True
+        weights = {id(t): watch(t, _REREAD, call.op) for t in call.inputs if isinstance(t, nn.Parameter)}
+        phase, extra = _torch.checkpoint_phase(), []
+        if call.name == "checkpoint":
+            weights, self._checkpointed, phase = self._checkpointed or {}, None, "forward"
+        elif self._checkpointed is not None:
+            self._checkpointed |= weights
+        if phase == "forward":
+            extra = [saved for group in weights.values() for saved in group]
+        elif phase == "recompute" and call.nodes and "result" in saved_names(call.nodes[0].__class__):
+            extra = watch(call.outputs[0], _RECOMPUTED, call.op)
+        if call.nodes:
+            origin_of(call.nodes[0]).saved += tuple(extra)
 
     def before_backward(self, backward: Backward) -> None:
-        for node in backward.nodes:
+        for node in backward.nodes if self._copied else ():
             for saved in origin_of(node).saved:
                 if saved.original is None or not saved.name or not _matters(node, saved.name, backward):
                     continue
                 if saved.name in (_REREAD, _RECOMPUTED):
-                    values = [] if saved() is None else [_view(saved(), saved.view)]
+                    values = [] if saved() is None else [_view(saved)]
                 else:
                     values = read_saved(node, saved.name)  # none if stale: torch will say so itself
                 if values and not any(_same(saved.original, value) for value in values):
                     self._report(saved, backward, storage_of(values[0]) if len(values) == 1 else None)
 
     def _report(self, saved: Saved, backward: Backward | None, storage: Any = None) -> None:
-        write, saver = saved.change, saved.op
+        write, saver, failure = saved.change, saved.op, backward.run.op.site if backward else None
         key = (write and write.site) or (saver.site)
         if key in self._found:
             return
@@ -125,27 +149,13 @@ class Silent(Family):
         else:
             unchecked = saved.name in (_REREAD, _RECOMPUTED)
             why = "A checkpoint checks no versions" if unchecked else "This write moves no version"
-            spans += cause_spans(write.site, f"overwritten here by {write.by}", saver.site)
+            spans += cause_spans(write.site, f"overwritten here by {write.by}", saver.site, failure)
             fix = fix_for_write(write, saver, backward, name if parameters else None)
-        spans += span("failure", backward and backward.run.op.site, "used here, with the new values")
+        spans += span("failure", failure, "used here, with the new values")
         message = (
             f"{subject} changed before backward used it. {why}, so nothing raised; the gradients are wrong"
         )
         self._found[key] = Finding("silent_overwrite", message, fix, spans, parameters)
-
-
-def _exposed(call: Call) -> list[tuple[Any, Any, list[Saved]]]:
-    """The saved views that this call may change unnoticed, each with the records that share it."""
-    found = []
-    for target in () if call.collective else call.targets:
-        # `.data`, like every alias with a version counter of its own, requires no grad.
-        unversioned = not target.requires_grad or "fused" in call.name
-        storage, groups = storage_of(target), defaultdict(list)
-        for saved in watchers(storage):
-            if saved.name in (_REREAD, _RECOMPUTED) or (unversioned and saved.name):
-                groups[saved.view].append(saved)
-        found += [(storage, view, group) for view, group in list(groups.items())[:_MAX_VIEWS]]
-    return found
 
 
 def _matters(node: Any, name: str, backward: Backward) -> bool:
@@ -161,8 +171,10 @@ def _matters(node: Any, name: str, backward: Backward) -> bool:
     return child is not None and (child in backward.nodes or child in asked)
 
 
-def _view(storage: Any, view: Any) -> Tensor:
-    dtype, offset, shape, stride = view
+def _view(saved: Saved) -> Tensor:
+    """What stands now where the saved tensor lies."""
+    storage: Any = saved()
+    dtype, offset, shape, stride = saved.view
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
 
 

@@ -73,18 +73,23 @@ def here(frame: FrameType | None = None) -> Site | None:
     inner = next(frames, None)
     if inner is None:
         return None
-    # Layers call layers; the caller worth naming is the line that called the model.
-    layered = inner.f_code.co_name == "forward"
-    outer = next((f for f in frames if not (layered and f.f_code.co_name == "forward")), None)
-    # What runs a module or a cell is a launcher or an import, and no part of the story.
-    called = outer is not None and inner.f_code.co_name != "<module>"
-    return site_of(inner, caller=site_of(outer) if outer and called else None)
+    name = inner.f_code.co_name
+    # What runs a module or a cell is no part of the story. And layers call layers: the caller worth naming
+    # is the line that called the model.
+    for outer in () if name == "<module>" else frames:
+        if not name == outer.f_code.co_name == "forward":
+            return site_of(inner, caller=site_of(outer))
+    return site_of(inner)
 
 
 def site_of(frame: FrameType, line: int | None = None, caller: Site | None = None) -> Site:
     code = frame.f_code
-    function = code.co_qualname.rpartition("<locals>.")[2]
-    return Site(code.co_filename, line or frame.f_lineno or code.co_firstlineno, function, caller)
+    return _site(code.co_filename, line or frame.f_lineno or code.co_firstlineno, code.co_qualname, caller)
+
+
+@functools.lru_cache(maxsize=4096)
+def _site(file: str, line: int, qualified_name: str, caller: Site | None) -> Site:
+    return Site(file, line, qualified_name.rpartition("<locals>.")[2], caller)
 
 
 def raised_at(traceback: TracebackType | None) -> Site | None:

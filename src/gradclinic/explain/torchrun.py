@@ -36,7 +36,7 @@ class Torchrun:
         self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         client = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
         attempt = os.environ["TORCHELASTIC_RUN_ID"], os.environ.get("TORCHELASTIC_RESTART_COUNT")
-        self._store = dist.PrefixStore(f"gradclinic/{attempt}", client)
+        self._store: Any = dist.PrefixStore(f"gradclinic/{attempt}", client)
         self._sent = 0
         self._ended = threading.Event()
 
@@ -54,7 +54,7 @@ class Torchrun:
         self._sent += 1
         if isinstance(record, Report):
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        self._store.append(f"log/{self._rank}", pickle.dumps(record))  # type: ignore[arg-type]
+        self._store.append(f"log/{self._rank}", pickle.dumps(record))
 
     def finish(self, own: Report) -> int:
         """Do this rank's part of the reporting, and return its exit status."""

@@ -14,8 +14,8 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from gradclinic import _torch_explain as _torch
 from gradclinic.explain import sites
-from gradclinic.explain.recorder import Call, Family, Recorder
-from gradclinic.explain.records import Backward, tensors_in
+from gradclinic.explain.recorder import Family, Recorder
+from gradclinic.explain.records import Backward, Call, tensors_in
 from gradclinic.explain.report import Finding, quoted, span
 from gradclinic.explain.sites import Site
 

@@ -359,3 +359,10 @@ def scalar_tensor():
     loss = _mlp()(_batch()).pow(2).sum().sqrt()  # origin
     loss += 1  # cause
     loss.backward()
+
+
+def an_earlier_write_through_data_is_innocent():
+    y = _mlp(4)(_batch()).tanh()  # origin
+    y.data.mul_(1)
+    y.mul_(1)  # cause
+    y.sum().backward()

@@ -1,0 +1,240 @@
+"""`gradclinic explain`: a script runs as under Python, and the report and exit status tell the rest."""
+
+import json
+import linecache
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gradclinic.cli import main
+from gradclinic.ranks import launcher
+
+TWICE = "import torch\ny = torch.ones(1, requires_grad=True).exp()\ny.backward()\ny.backward()\n"
+GROUP = """\
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(20, 20))
+"""
+DRIFTS = (
+    GROUP + "model.module(torch.randn(20)).sum().backward()\ntorch.optim.SGD(model.parameters()).step()\n"
+)
+ABORTS = GROUP + "if rank == 0:\n    dist.all_reduce(torch.ones(1))\nmodel(torch.ones(20)).sum().backward()\n"
+HANGS = GROUP + "if rank == 0:\n    dist.barrier()\nmodel(torch.ones(20)).sum().backward()\n"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    """An empty folder, and an interpreter that is put back after a script has had it."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(linecache, "cache", {})
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+    monkeypatch.setattr(sys, "path", ["", *sys.path])
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+
+
+def explain(source, *options, name="train.py", arguments=()):
+    path = Path(name)
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(source if isinstance(source, bytes) else source.encode())
+    status = main(["explain", *options, "--json", str(Path("out.json")), name, *arguments])
+    return status, json.loads(Path("out.json").read_text())
+
+
+def causes(report):
+    return [span["line"] for span in report["findings"][0]["spans"] if span["role"] == "cause"]
+
+
+def test_the_stored_report_has_its_documented_form(capsys):
+    status, report = explain(TWICE)
+    error, (finding,) = report.pop("error"), report.pop("findings")
+    assert (status, report) == (1, {"notes": []})
+    assert list(error) == ["type", "message"] and error["type"] == "RuntimeError"
+    assert error["message"].startswith("Trying to backward through the graph a second time")
+    assert "exp" in finding.pop("message") and finding.pop("fix")
+    spans = finding.pop("spans")
+    assert finding == {"kind": "graph_freed", "parameters": [], "ranks": [], "lesson": "02_graph_freed"}
+    assert [(span["role"], span["line"]) for span in spans] == [("origin", 2), ("cause", 3), ("failure", 4)]
+    assert spans[1] == {
+        "role": "cause", "file": "train.py", "line": 3, "label": "freed here",
+        "source": "y.backward()", "function": "<module>",
+    }  # fmt: skip
+    printed = capsys.readouterr().err
+    assert printed.index("Traceback") < printed.index("> train.py:3") and printed.count("Fix:") == 1
+    assert "handle_torch_function" not in printed and f"gradclinic{os.sep}" not in printed
+
+
+def test_a_clean_script_exits_with_0_and_keeps_stdout_to_itself(capsys):
+    assert explain("print('done')") == (0, {"error": None, "findings": [], "notes": []})
+    assert capsys.readouterr().out == "done\n"
+
+
+def test_a_silent_fault_exits_with_1():
+    status, report = explain(
+        "import torch\nw = torch.ones(1, requires_grad=True)\ny = w * w\nw.data += 1\ny.backward()"
+    )
+    assert (status, report["error"], causes(report)) == (1, None, [4])
+
+
+def test_the_script_sees_what_python_would_show_it(capsys):
+    source = (
+        "import os, pickle, sys, __main__, neighbour_of_the_script\n"
+        "class Mine: pass\n"
+        "def f(x: int): pass\n"
+        "print(__name__, __file__, __spec__, __package__, sys.argv, sys.path[0], os.getcwd())\n"
+        "print(f.__annotations__)\n"
+        "print(__main__.Mine is type(pickle.loads(pickle.dumps(Mine()))), sorted(globals()))\n"
+    )
+    name, arguments = "mes modèles/entraîne ment.py", ["--ranks", "3", "a b", "--", "-h"]
+    Path(name).parent.mkdir()
+    Path(name).with_name("neighbour_of_the_script.py").touch()
+    assert explain(source, name=name, arguments=arguments)[0] == 0
+    plain = subprocess.run([sys.executable, name, *arguments], capture_output=True, encoding="utf-8")
+    assert capsys.readouterr().out == plain.stdout
+
+
+ACCENTED = TWICE.replace("y.backward()", "y.backward()  # déjà", 1)
+
+
+@pytest.mark.parametrize(
+    ("source", "line"),
+    [
+        (ACCENTED.replace("\n", "\r\n").encode(), 3),
+        (ACCENTED.replace("\n", "\r").encode(), 3),
+        (ACCENTED.encode("utf-8-sig"), 3),
+        (f"# -*- coding: latin-1 -*-\n{ACCENTED}".encode("latin-1"), 4),
+        (f"#!/usr/bin/env python\n\f\n{ACCENTED.rstrip()}".encode(), 5),
+    ],
+    ids=["crlf", "cr", "bom", "coding line", "form feed"],
+)
+def test_lines_are_right_however_the_file_was_saved(source, line):
+    span = explain(source, name="à part/my train.py")[1]["findings"][0]["spans"][1]
+    assert (Path(span["file"]), span["line"]) == (Path("à part/my train.py"), line)
+    assert span["source"] == "y.backward()  # déjà"
+
+
+def test_a_cause_in_a_sibling_module_is_named_after_a_change_of_folder():
+    Path("sibling_with_a_fault.py").write_text("def spoil(y):\n    y += 1\n")
+    source = "import os, torch, sibling_with_a_fault as s\nos.chdir('..')\n"
+    source += "y = torch.ones(1, requires_grad=True).exp()\n"
+    here = Path.cwd()
+    Path("train.py").write_text(source + "s.spoil(y)\ny.backward()\n")
+    assert main(["explain", "--json", "out.json", "train.py"]) == 1
+    spans = json.loads((here / "out.json").read_text())["findings"][0]["spans"]
+    assert [(s["file"], s["line"]) for s in spans[1:3]] == [("sibling_with_a_fault.py", 2), ("train.py", 4)]
+
+
+@pytest.mark.parametrize(("argument", "status"), [("", 0), ("0", 0), ("2", 1), ("'no data'", 1)])
+def test_sys_exit_counts_as_python_counts_it(capsys, argument, status):
+    result, report = explain(f"import sys\nsys.exit({argument})")
+    assert (result, report["findings"], bool(report["error"])) == (status, [], bool(status))
+    assert ("no data" in capsys.readouterr().err) == ("no data" in argument)
+
+
+@pytest.mark.parametrize("source", [b"x = (\n", b"x = 1\0\n", b"x = '\xe9'\n", "x = 1".encode("utf-16")])
+def test_a_script_that_does_not_compile_gets_a_plain_message(capsys, source):
+    status, report = explain(source, "--ranks", "2")
+    assert (status, report["findings"]) == (1, [])
+    printed = capsys.readouterr().err
+    assert report["error"]["type"] in printed and "train.py" in printed and "Traceback" not in printed
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        ("missing.py", "cannot read missing.py"),
+        (".", "cannot read ."),
+        ("--json train.py train.py", "would overwrite the script"),
+        ("--json nowhere/out.json train.py", "cannot write"),
+        ("--json . train.py", "cannot write"),
+        ("--timeout 5 train.py", "only with --ranks"),
+        ("--ranks 0 train.py", "1 or more"),
+        ("--ranks 2 --timeout nan train.py", "positive number"),
+        ("--ranks 100000 train.py", "ranks"),
+        ("", "SCRIPT"),
+    ],
+)
+def test_a_wrong_call_exits_with_2_before_anything_runs(capsys, call, words):
+    Path("train.py").write_text("open('ran', 'w')")
+    try:
+        status = main(["explain", *call.split()])
+    except SystemExit as request:
+        status = request.code
+    assert status == 2 and words in capsys.readouterr().err
+    assert os.listdir() == ["train.py"] and Path("train.py").read_text() == "open('ran', 'w')"
+
+
+def test_ranks_get_their_arguments_and_a_main_may_drop_its_wrapper(capsys):
+    body = (
+        GROUP
+        + "print(rank, __name__, __import__('sys').argv[1:])\ndist.barrier()\ndist.destroy_process_group()\n"
+    )
+    source = "def main():\n" + "".join(f"    {line}\n" for line in body.splitlines()) + "main()\n"
+    assert explain(source, "--ranks", "3", arguments=["-x"]) == (
+        0,
+        {"error": None, "findings": [], "notes": []},
+    )
+    assert sorted(capsys.readouterr().out.splitlines()) == [f"{rank} __main__ ['-x']" for rank in range(3)]
+
+
+def test_ranks_that_drift_get_one_finding():
+    status, report = explain(DRIFTS, "--ranks", "2")
+    (finding,) = report["findings"]
+    assert (status, report["error"], finding["kind"]) == (1, None, "rank_divergence")
+    assert (finding["ranks"], finding["parameters"]) == ([0, 1], ["bias", "weight"])
+
+
+@pytest.mark.parametrize("source", [ABORTS, HANGS], ids=["abort", "hang"])
+def test_a_mismatch_says_what_each_rank_waited_in(monkeypatch, source):
+    monkeypatch.setattr(launcher, "_QUIET_SECONDS", 0.3)
+    status, report = explain(source, "--ranks", "3")
+    finding = report["findings"][0]
+    assert (status, finding["kind"], finding["ranks"]) == (1, "collective_mismatch", [0, 1, 2])
+    assert causes(report) == [6, 7]
+    assert [(s["line"], s["label"][:16]) for s in finding["spans"] if s["role"] == "failure"] == [
+        (6, "rank 0 waited in"),
+        (7, "rank 1 waited in"),
+        (7, "rank 2 waited in"),
+    ]
+
+
+def test_a_slow_rank_is_neither_stopped_nor_accused(monkeypatch):
+    monkeypatch.setattr(launcher, "_QUIET_SECONDS", 0.1)
+    slow = GROUP + "__import__('time').sleep(rank * {})\ndist.barrier()\n"
+    assert explain(slow.format(1), "--ranks", "2")[0] == 0
+    status, report = explain(slow.format(600), "--ranks", "2", "--timeout", "2")
+    assert (status, report["error"]["type"], report["findings"][0]["kind"]) == (1, "timeout", "unknown")
+
+
+def test_the_command_runs_data_loader_workers_and_spawned_processes():
+    Path("train.py").write_text(
+        "import multiprocessing, torch\n"
+        "def child(): print('child')\n"
+        "if __name__ == '__main__':\n"
+        "    print(sum(torch.utils.data.DataLoader(torch.ones(4), num_workers=1)).item(), flush=True)\n"
+        "    process = multiprocessing.get_context('spawn').Process(target=child)\n"
+        "    process.start(); process.join()\n"
+    )
+    done = subprocess.run(
+        [sys.executable, "-m", "gradclinic", "explain", "train.py"], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (0, "4.0\nchild\n"), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "kind"), [(DRIFTS, "rank_divergence"), (ABORTS, "collective_mismatch")], ids=["drift", "abort"]
+)
+def test_under_the_users_own_torchrun_one_rank_reports_for_all(source, kind):
+    Path("train.py").write_text(source)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    command = [sys.executable, *f"{torchrun} -m gradclinic explain --json out.json train.py".split()]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=180)
+    (finding,) = json.loads(Path("out.json").read_text())["findings"]
+    assert (finding["kind"], finding["ranks"]) == (kind, [0, 1])
+    assert done.returncode == 1 and done.stderr.count("Fix:") == 1, done.stderr

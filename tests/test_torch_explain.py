@@ -1,0 +1,190 @@
+"""Each private torch name that `explain` uses still means what it is taken to mean."""
+
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from gradclinic import _torch_explain as _torch
+
+
+class Log(TorchFunctionMode):
+    def __init__(self):
+        self.names = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+
+def leaf():
+    return torch.ones(2, requires_grad=True)
+
+
+def test_every_backward_goes_through_the_engine_with_these_arguments(monkeypatch):
+    calls, x = [], leaf()
+    monkeypatch.setattr(*_torch.RUN_BACKWARD, lambda *args, **kwargs: calls.append((args, kwargs)) or (x,))
+    y = x.sum()
+    y.backward(retain_graph=True)
+    torch.autograd.grad(y, x)
+    seen = [(a[0][0] is y, a[2], len(a[4]), k["accumulate_grad"]) for a, k in calls]
+    assert seen == [(True, True, 0, True), (True, False, 1, False)]
+
+
+def test_a_function_bound_earlier_is_applied_through_this_class(monkeypatch):
+    bound = Square.apply
+    assert _torch.APPLY_FUNCTION[1] not in vars(_torch.APPLY_FUNCTION[0])
+    monkeypatch.setattr(*_torch.APPLY_FUNCTION, classmethod(lambda cls, x: cls))
+    assert bound(leaf()) is Square
+
+
+def test_variable_is_made_by_its_metaclass(monkeypatch):
+    monkeypatch.setattr(*_torch.MAKE_VARIABLE, lambda cls, x: "made")
+    assert torch.autograd.Variable(leaf()) == "made"
+
+
+def test_replicas_and_ddps_broadcasts_are_made_by_these_names():
+    assert _torch.MAKE_REPLICA[1] in nn.parallel.replicate.__code__.co_names
+    ddp = nn.parallel.DistributedDataParallel
+    assert _torch.BROADCAST_MANY[1] in ddp._distributed_broadcast_coalesced.__code__.co_names
+
+
+def test_the_process_group_has_a_method_for_each_collective():
+    assert {"allreduce", "allgather", "broadcast", "barrier", "reduce", "scatter"} <= set(_torch.COLLECTIVES)
+
+
+def test_a_modules_call_is_a_frame_that_knows_the_module():
+    class Probe(nn.Module):
+        def forward(self):
+            return sys._getframe(1).f_code, sys._getframe(1).f_locals["self"]
+
+    probe = Probe()
+    assert probe() == (_torch.MODULE_CALL, probe)
+
+
+def test_a_mode_sees_gradients_switched_off_but_nothing_unobserved():
+    x = leaf()
+    with Log() as log:
+        with _torch.unobserved():
+            x.exp()
+        with torch.no_grad():
+            pass
+    assert log.names == [_torch.SET_GRAD_ENABLED] * 2
+
+
+def test_a_mode_can_be_set_and_removed_under_another():
+    lower, upper = Log(), Log()
+    with _torch.mode_set(lower, True), upper:
+        with _torch.mode_set(lower, False):
+            assert (_torch.mode_depth(lower), _torch.mode_depth(upper)) == (None, 0)
+        assert _torch.mode_depth(lower) == 0
+    assert torch.overrides._get_current_function_mode_stack() == []
+
+
+def test_sequence_numbers_bracket_the_nodes_of_a_call():
+    first = _torch.next_sequence_number()
+    node = leaf().exp().grad_fn
+    assert first == node._sequence_nr() == _torch.next_sequence_number() - 1
+
+
+def test_the_running_node_and_the_accumulator():
+    x, seen = leaf(), []
+    y = x.sum()
+    y.register_hook(lambda _: seen.append(_torch.running_node()))
+    y.backward()
+    assert seen == [y.grad_fn] and _torch.running_node() is None
+    assert type(y.grad_fn.next_functions[0][0]) is _torch.Accumulator
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_stand_in_tensors_are_recognised():
+    seen = []
+
+    def probe(x):
+        seen.append(_torch.out_of_sight())
+        return x + 1
+
+    probe(torch.ones(2))
+    torch.func.vmap(probe)(torch.ones(2))
+    torch.jit.trace(probe, torch.ones(2), check_trace=False)
+    with FakeTensorMode():
+        probe(torch.ones(2))
+    assert seen == [False, True, True, True]
+
+
+def test_a_function_can_be_kept_from_the_compiler():
+    graphs = []
+
+    @_torch.never_compile
+    def kept(x):
+        return x + 1
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    @torch.compiler.disable(recursive=False)
+    def dispatch(function):  # as torch calls a mode from a frame that the compiler has given up on
+        return function(torch.ones(2))
+
+    for function, compiled in ((kept, 0), (lambda x: x + 1, 1)):
+        torch.compile(lambda f: dispatch(f), backend=backend)(function)
+        assert len(graphs) == compiled
+    torch.compiler.reset()
+
+
+def test_a_checkpoints_two_runs_are_told_apart():
+    phases = []
+
+    def block(x):
+        phases.append((_torch.checkpoint_phase(), _torch.pack_hook() is not None))
+        return x.exp()
+
+    block(leaf())
+    checkpoint(block, leaf(), use_reentrant=False).sum().backward()
+    assert phases == [(None, False), ("forward", True), ("recompute", True)]
+
+
+def test_saved_values_keep_their_identity():
+    x = leaf()
+    y, z = x.sin(), Square.apply(x)
+    saved = [_torch.saved_value(y.grad_fn, "self"), *_torch.saved_value(z.grad_fn, "tensors")]
+    assert [tensor is x for tensor in saved] == [True, True]
+
+
+def test_versions_count_writes():
+    with torch.inference_mode():
+        untracked = torch.ones(1)
+    assert _torch.versions([torch.ones(1).add_(1), untracked]) == [1, 0]
+
+
+def test_a_decorators_frame_leads_to_the_decorated_code():
+    @torch.no_grad()
+    def probe():
+        return _torch.decorated_code(sys._getframe(1)) is sys._getframe().f_code
+
+    assert probe() and _torch.decorated_code(sys._getframe()) is None
+
+
+def test_view_base():
+    x = leaf()
+    assert _torch.view_base(x[:1][0]) is x and _torch.view_base(x) is x
+
+
+def test_ddp_searches_containers_and_can_be_told_to_ignore_parameters():
+    x, layer = leaf(), nn.Linear(1, 1)
+    assert _torch.ddp_outputs({"a": [x], "b": 1})[0] is x
+    assert _torch.ddp_is_plain(layer, ())
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(layer, ["bias"])
+    assert not _torch.ddp_is_plain(layer, ())
