@@ -40,6 +40,9 @@ class _View:
     on_request: bool = False  # repeats and small layers open only when `depth` asks
     merge_ops: bool = False
 
+    def pinned(self, part: Part) -> bool:
+        return any(part.first <= pin <= part.last for pin in self.pins)
+
 
 def fold(graph: Graph, depth: int | None = None, compact: bool = False) -> Diagram:
     """Open `depth` levels of modules and repeats, or as many as stay readable.
@@ -55,6 +58,7 @@ def fold(graph: Graph, depth: int | None = None, compact: bool = False) -> Diagr
     levels = 1 + max((len(node.modules) for node in graph.nodes), default=0)
 
     def choices() -> Iterator[tuple[list[Part], int]]:
+        """Ways to show the graph, most open first, each with the most boxes that it may have."""
         if depth is not None:
             yield list(_open(parts, depth, _View(pins, on_request=True))), MAX_BOXES
             return
@@ -64,7 +68,9 @@ def fold(graph: Graph, depth: int | None = None, compact: bool = False) -> Diagr
                 yield list(_open(parts, level, _View(pins, merge_ops=merge))), limit
         ops = list(_unfold(parts, False))
         yield list(_open(ops, -1, _View(pins))), DEFAULT_BOXES
-        runs = [list(run) for _, run in itertools.groupby(ops, lambda op: op.first in pins and op.first + 1)]
+        # With no pattern to go by, all that lies between two pins becomes one box.
+        stretches = itertools.groupby(ops, lambda op: op.first if op.first in pins else None)
+        runs = [list(run) for _, run in stretches]
         yield [run[0] if len(run) == 1 else join("run", run) for run in runs], MAX_BOXES
 
     for shown, limit in choices():
@@ -74,12 +80,8 @@ def fold(graph: Graph, depth: int | None = None, compact: bool = False) -> Diagr
             size = len(diagram.boxes)
             if size <= limit:
                 return diagram
-    advice = (
-        "Draw fewer outputs, or their sum" if depth is None else "Lower depth, or leave it out, to fold more"
-    )
-    raise ValueError(
-        f"This picture would have {size:,} boxes or more, and the limit is {MAX_BOXES}. {advice}."
-    )
+    advice = "Draw fewer outputs, or their sum" if depth is None else "Lower depth, or leave it out"
+    raise ValueError(f"This picture needs {size:,} boxes or more, and the limit is {MAX_BOXES}. {advice}.")
 
 
 def _is_small(layer: Part) -> bool:
@@ -88,39 +90,40 @@ def _is_small(layer: Part) -> bool:
 
 def _unfold(parts: Sequence[Part], compact: bool) -> Iterator[Part]:
     for part in parts:
-        yield from (
-            [part] if part.kind == "op" or (compact and _is_small(part)) else _unfold(part.children, compact)
-        )
+        if part.kind == "op" or (compact and _is_small(part)):
+            yield part
+        else:
+            yield from _unfold(part.children, compact)
 
 
 def _open(parts: Sequence[Part], depth: int, view: _View) -> Iterator[Part]:
     """The boxes for these siblings. A negative depth means that only a pin has opened their parent."""
-
-    def pinned(part: Part) -> bool:
-        return any(part.first <= pin <= part.last for pin in view.pins)
-
-    for loose, group in itertools.groupby(roll(parts), lambda part: part.kind == "op" and not pinned(part)):
+    for loose, group in itertools.groupby(roll(parts), lambda p: p.kind == "op" and not view.pinned(p)):
         siblings = list(group)
         if loose and len(siblings) > 2 and (view.merge_ops or depth < 0):
             yield join("run", siblings)
             continue
         for part in siblings:
             deeper = depth > 0 and (view.on_request or not _is_small(part))
-            if part.kind == "module" and (deeper or pinned(part)):
+            if part.kind == "module" and (deeper or view.pinned(part)):
                 yield from _open(part.children, depth - 1, view)
             elif part.kind == "repeat":
-                turns = part.children
-                wanted = turns if len(turns) <= MAX_TURNS else (turns[0], turns[-1])
-                opened = {turn.first for turn in wanted if view.on_request and depth > 0}
-                for is_open, run in itertools.groupby(turns, lambda t: pinned(t) or t.first in opened):  # noqa: B023
-                    stretch = list(run)
-                    if is_open or len(stretch) == 1:
-                        for turn in stretch:
-                            yield from _open(turn.children, min(depth - 1, depth * view.on_request), view)
-                    else:
-                        yield join("repeat", stretch)
+                yield from _open_repeat(part.children, depth if view.on_request else min(depth, 1), view)
             else:
                 yield part
+
+
+def _open_repeat(turns: Sequence[Part], depth: int, view: _View) -> Iterator[Part]:
+    """The turns that are asked for or pinned, with those between them still rolled up."""
+    wanted = turns if len(turns) <= MAX_TURNS else (turns[0], turns[-1])
+    asked = {turn.first for turn in wanted if view.on_request and depth > 0}
+    for is_open, group in itertools.groupby(turns, lambda turn: view.pinned(turn) or turn.first in asked):
+        stretch = list(group)
+        if is_open or len(stretch) == 1:
+            for turn in stretch:
+                yield from _open(turn.children, depth - 1, view)
+        else:
+            yield join("repeat", stretch)
 
 
 def _doomed_paths(graph: Graph) -> list[list[int]]:
