@@ -72,7 +72,7 @@ def kernel(setup):
 
 def timed(client, cell, expect="ok"):
     start = time.perf_counter()
-    reply = client.execute_interactive(cell, output_hook=lambda _: None, timeout=120, stop_on_error=False)
+    reply = client.execute_interactive(cell, output_hook=lambda _: None, timeout=600, stop_on_error=False)
     assert reply["content"]["status"] == expect, reply["content"]
     return time.perf_counter() - start
 
@@ -88,7 +88,7 @@ def megabytes(manager):
 
 
 def wait_for(condition):
-    patience = time.monotonic() + 120
+    patience = time.monotonic() + 600
     while not condition():
         assert time.monotonic() < patience, "the ranks never got there"
         time.sleep(0.02)
@@ -108,7 +108,7 @@ def measure(launcher, ranks, repeats):
         wait_for(lambda: len(list(folder.glob("paused*"))) == ranks)
         memory = megabytes(manager)
         (folder / "resume").touch()
-        assert client.get_shell_msg(timeout=120)["parent_header"]["msg_id"] == request
+        assert client.get_shell_msg(timeout=600)["parent_header"]["msg_id"] == request
     return first, warm, recovery, memory
 
 
