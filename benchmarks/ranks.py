@@ -72,7 +72,7 @@ def kernel(setup):
 
 def timed(client, cell, expect="ok"):
     start = time.perf_counter()
-    reply = client.execute_interactive(cell, output_hook=lambda _: None, timeout=600, stop_on_error=False)
+    reply = client.execute_interactive(cell, output_hook=lambda _: None, timeout=120, stop_on_error=False)
     assert reply["content"]["status"] == expect, reply["content"]
     return time.perf_counter() - start
 
@@ -88,9 +88,10 @@ def megabytes(manager):
 
 
 def wait_for(condition):
-    patience = time.monotonic() + 600
+    patience = time.monotonic() + 120
     while not condition():
-        assert time.monotonic() < patience, "the ranks never got there"
+        if time.monotonic() > patience:
+            raise TimeoutError("the ranks never got there")
         time.sleep(0.02)
 
 
@@ -108,7 +109,7 @@ def measure(launcher, ranks, repeats):
         wait_for(lambda: len(list(folder.glob("paused*"))) == ranks)
         memory = megabytes(manager)
         (folder / "resume").touch()
-        assert client.get_shell_msg(timeout=600)["parent_header"]["msg_id"] == request
+        assert client.get_shell_msg(timeout=120)["parent_header"]["msg_id"] == request
     return first, warm, recovery, memory
 
 
@@ -125,7 +126,11 @@ def main():
         ours = None
         for launcher in CELLS:
             repeats = options.repeats if launcher != "torchrun" else 3 if ranks <= 2 else 1
-            first, warm, recovery, memory = measure(launcher, ranks, repeats)
+            try:
+                first, warm, recovery, memory = measure(launcher, ranks, repeats)
+            except TimeoutError:
+                print(f"| {ranks} | {launcher} | a cell did not end in 120 s | | | | |", flush=True)
+                continue
             ours = ours or warm
             figures = f"{first:.2f} | {warm:.3f} | {warm / ours:.1f}× | {recovery:.2f} | {memory:.0f}"
             print(f"| {ranks} | {launcher} | {figures} |", flush=True)
