@@ -28,10 +28,10 @@ OPTIMIZERS = [
     "Adam(layers.parameters(), fused=True)",
 ]
 STEPS = [
-    "{a}.tanh()", "{a}.sigmoid()", "{a}.sin()", "{a}.softmax(1)", "{a} * {b}", "{a} + {b}", "{a} @ {b}", "{a}.t()",
-    "{a}.view_as({b})", "{a}.clone().mul_(2)", "({a} - 1).relu_()", "layers[1]({a})", "layers[2]({a})",
-    "torch.cat([{a}[:2], {b}[2:]])", "nn.functional.layer_norm({a}, [4])", "{a} * {b}.detach()",
-    "checkpoint(torch.sin, {a}, use_reentrant=True)",
+    "{a}.tanh()", "{a}.sigmoid()", "{a}.sin()", "{a}.softmax(1)", "{a} * {b}", "{a} + {b}", "{a} @ {b}",
+    "{a}.t()", "{a}.view_as({b})", "{a}.clone().mul_(2)", "({a} - 1).relu_()", "layers[1]({a})",
+    "layers[2]({a})", "torch.cat([{a}[:2], {b}[2:]])", "nn.functional.layer_norm({a}, [4])",
+    "{a} * {b}.detach()", "checkpoint(torch.sin, {a}, use_reentrant=True)",
 ]  # fmt: skip
 # Lines that look like the faults, and are harmless.
 DECOYS = [

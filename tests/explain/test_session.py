@@ -16,7 +16,7 @@ from torch.distributed.algorithms.join import Join
 from torch.optim import optimizer as optimizers
 
 import gradclinic
-from gradclinic.explain import cuts, freed, records
+from gradclinic.explain import cuts, freed, history
 
 
 def backward_twice():
@@ -199,7 +199,7 @@ def test_records_do_not_pile_up():
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(cuts.Cuts, "after_call"), (freed.Freed, "diagnose"), (records, "Saved")]
+    ("owner", "name"), [(cuts.Cuts, "after_call"), (freed.Freed, "diagnose"), (history.Graph, "tag")]
 )
 def test_a_fault_in_the_recorder_leaves_the_run_alone(monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, lambda *_: 1 / 0)

@@ -137,6 +137,9 @@ class Cuts(Family):
             inputs = inputs[:1]
         tracked = any(tensor.requires_grad for tensor in inputs)
         inherited = _likeliest([cut for tensor in inputs for cut in self._cuts_of(tensor)])
+        if len(inherited) > 1:  # labels, indices and masks need no graph, if the numbers lost theirs
+            numbers = _likeliest([cut for t in inputs if t.is_floating_point() for cut in self._cuts_of(t)])
+            inherited = numbers if numbers and _RANK[numbers[0].reason] < _RANK["frozen"] else inherited
         if call.custom and not tracked and torch.is_grad_enabled():
             if any(cut.reason == "off" for output in call.outputs for cut in self._cuts_of(output)):
                 own = Cut("checkpoint" if name == "checkpoint" else "function", call.op.site)

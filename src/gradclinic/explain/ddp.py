@@ -66,7 +66,6 @@ class Reducer:
     idle: set[int] = field(default_factory=set)  # a static graph does without these
     last_use: dict[int, Op] = field(default_factory=dict)
     reductions: int = 0
-    averaged_at: int = -1  # the tick of the latest
     rebuilt: bool = False
     unfinished: bool = False
 
@@ -166,7 +165,7 @@ class Ddp(Family):
 
     def before_backward(self, backward: Backward) -> None:
         run = backward.run
-        if not self._count or not run.accumulates:
+        if not self._count:
             return
         if not run.nested:
             self.backward_site = run.op.site
@@ -177,10 +176,12 @@ class Ddp(Family):
             if type(node) is _torch.Accumulator
         }
         for reducer in self.reducers.values():
-            mine = [leaf for leaf in leaves if id(leaf) in reducer.names] if reducer.armed else []
+            mine = [
+                leaf for leaf in leaves if id(leaf) in reducer.names and reducer.armed and run.accumulates
+            ]
             if mine and not any(mark.run for marks in reducer.marks.values() for mark in marks):
                 reducer.started = self.backward_site
-                signature = ("gradients", reducer.index)
+                signature = ("gradients", len(reducer.names))
                 self.collectives.note(reducer.group(), GRADIENT_AVERAGE, signature, reducer.started)
             for leaf in mine:
                 reducer.marks.setdefault(id(leaf), []).append(Mark(run, tuple(leaves[leaf])))
@@ -199,7 +200,6 @@ class Ddp(Family):
             if done:
                 reducer.armed, reducer.marks = None, {}
                 reducer.reductions += 1
-                reducer.averaged_at = backward.run.op.tick
                 self.averaged(reducer)
 
     def diagnose(self, error: BaseException, during: Call | Backward | None) -> Finding | None:

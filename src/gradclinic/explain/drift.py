@@ -32,9 +32,14 @@ _WHY = {
         "Call the DDP wrapper itself, not `.module` or `.forward` of the model inside, whenever you train.",
     ),
     "late": (
-        "DDP averages one backward after each forward, and had already finished",
-        "",
+        "this backward came after DDP had finished averaging, which it does once for each forward",
+        "computed here, outside the wrapped forward",
         "Compute every output in one wrapped forward, add the losses and call backward once.",
+    ),
+    "autograd.grad": (
+        "DDP averages only what `backward()` leaves in `.grad`",
+        "",
+        "Call `backward()` on the loss, or all-reduce these gradients yourself.",
     ),
     "unknown to DDP": (
         "DDP knows only the parameters that its module had, with `requires_grad`, when it was wrapped",
@@ -64,7 +69,8 @@ class Weight:
     local: Local | None = None
     stepped: Local | None = None  # the first update from a local gradient
     norm: Tensor | None = None  # after the latest such update
-    undoable: bool = False  # that update was no optimizer's, and an averaged backward has followed it
+    offered: Local | None = None  # what autograd.grad returned for it, which counts once it is put in `.grad`
+    averaged: bool = False  # since its last update
 
 
 class Evidence(NamedTuple):
@@ -86,31 +92,42 @@ class Drift(Ddp):
         super().__init__(recorder)
 
     def reached(self, run: Pass, leaves: dict[Any, list[Op]]) -> None:
+        shared = [reducer for reducer in self.reducers.values() if reducer.shared]
+        owners = {leaf: reducer for reducer in shared for leaf in leaves if id(leaf) in reducer.names}
         self._exchanged, self._homes = 0, None
-        owners = {
-            leaf: r for r in self.reducers.values() for leaf in leaves if id(leaf) in r.names and r.shared
-        }
         for leaf, uses in leaves.items() if owners else ():
             if isinstance(leaf, nn.Parameter):
                 reducer, weight = owners.get(leaf), self._weight(leaf)
-                if not (reducer and reducer.armed):
-                    weight.local = self._why(reducer, run, uses)
+                if not run.accumulates:
+                    weight.offered = Local("autograd.grad", None, run.op.site)
+                elif not (reducer and reducer.armed):
+                    weight.local = self._why(reducer, run, uses, weight.averaged)
 
-    def _why(self, reducer: Reducer | None, run: Pass, uses: list[Op]) -> Local:
+    def _why(self, reducer: Reducer | None, run: Pass, uses: list[Op], averaged: bool) -> Local:
         use = uses[0].site if uses else None
         if reducer is None:
             return Local("unknown to DDP", use, self.backward_site)
         # A reentrant checkpoint runs its ops again, outside any forward: go by where it was called.
         forward = next(filter(None, map(reducer.forward_of, [run.op] if run.nested else uses)), None)
-        if forward and not forward.synced:
-            return Local("no_sync", forward.op.site, self.backward_site)
-        if forward or (uses and uses[0].tick < reducer.averaged_at):
-            return Local("late", None, self.backward_site)
-        return Local("bypass", use.caller if use and use.in_forward else use, self.backward_site)
+        if forward:
+            return (
+                Local("late", None, self.backward_site)
+                if forward.synced
+                else Local("no_sync", forward.op.site, self.backward_site)
+            )
+        return Local(
+            "late" if averaged else "bypass",
+            use.caller if use and use.in_forward else use,
+            self.backward_site,
+        )
+
+    def _known(self, tensor: Tensor) -> Weight | None:
+        weight = self._weights.get(id(tensor))
+        return weight if weight and weight.parameter() is tensor else None
 
     def _weight(self, parameter: Tensor) -> Weight:
         key, weights = id(parameter), self._weights
-        if key not in weights or weights[key].parameter() is not parameter:
+        if not self._known(parameter):
             reducers = self.reducers.items()
             inside = ((r.index, n) for m, r in reducers for n, p in m.named_parameters() if p is parameter)
             name = next(inside, (_OUTSIDE, ""))
@@ -120,24 +137,23 @@ class Drift(Ddp):
 
     def averaged(self, reducer: Reducer) -> None:
         for weight in filter(None, map(self._weights.get, reducer.names)):
-            weight.local, weight.undoable = (
-                None,
-                weight.stepped is not None and not weight.stepped.by_optimizer,
-            )
+            weight.local, weight.offered, weight.averaged = None, None, True
 
     def before_change(self, call: Call) -> None:
         if call.collective:
             self._exchanged = max([self._exchanged, *(tensor.numel() for tensor in call.inputs)])
-        elif call.name in (".grad =", ".data =") and (weight := self._weights.get(id(call.args[0]))):
+        elif call.name in (".grad =", ".data =") and (weight := self._known(call.args[0])):
             if call.name == ".data =":
                 self._updated(weight, call.args[0], call.op)
             elif call.args[1] is None or self._exchanged >= call.args[0].numel():
                 weight.local = None
+            else:
+                weight.local, self._homes = weight.local or weight.offered, None
 
     def wrote(self, tensor: Tensor, write: Write) -> None:
         if not self._weights:
             return
-        if weight := self._weights.get(id(tensor)):
+        if weight := self._known(tensor):
             return self._updated(weight, tensor, write.op)
         storage = storage_of(tensor)
         # Inside backward, hooks write to gradients that are only now being made.
@@ -167,10 +183,10 @@ class Drift(Ddp):
                 name, _ = Names().memory(storage_of(parameter))
                 weight.name = (_OUTSIDE, name or f"a parameter of shape {list(parameter.shape)}")
             weight.stepped = weight.stepped or weight.local._replace(step=op.site, by_optimizer=by_optimizer)
-            weight.norm, weight.undoable = _norm(parameter), False
-        elif weight.undoable and not by_optimizer:  # as in sharpness-aware training: there, and back again
-            weight.stepped, weight.undoable = None, False
-        weight.local = None
+            weight.norm = _norm(parameter)
+        elif weight.averaged and weight.stepped and not (by_optimizer or weight.stepped.by_optimizer):
+            weight.stepped = None  # as in sharpness-aware training: there, an averaged backward, and back
+        weight.local, weight.offered, weight.averaged = None, None, False
 
     def armed(self, module: nn.Module, reducer: Reducer) -> None:
         """Sample the weights: in a healthy group they are equal whenever an averaged forward begins."""

@@ -37,6 +37,8 @@ def join(logs: Logs, ending: Ending | None) -> Report:
     findings = []
     if ending is not None:
         findings.append(_explain(logs, reports, ending))
+    elif unnoticed := [pair for pair in _turns(logs) if _disagree(pair[1])]:
+        findings.append(_mismatch(*unnoticed[0], logs, ()))
     for rank, report in enumerate(reports):
         # A rank's "unknown" is mostly the echo of another's failure, and its drift is only a suspicion.
         sure = [finding for finding in report.findings if finding.kind not in ("unknown", "rank_divergence")]
@@ -85,7 +87,7 @@ def _explain(logs: Logs, reports: list[Report], ending: Ending) -> Finding:
         if finding := _unfinished(log):
             return replace(finding, ranks=(rank,))
     if stuck or (waited and turns):
-        return _mismatch(*(stuck or turns)[0], logs, ending)
+        return _mismatch(*(stuck or turns)[0], logs, ending.standing)
     site = ending.standing[ending.rank] if ending.standing else None
     subject = "this hang" if ending.hang else f"the end of rank {ending.rank}, which {ending.error.message}"
     return replace(own[-1] if own else unknown(subject, site), ranks=(ending.rank,))
@@ -116,7 +118,7 @@ def _disagree(turn: Turn) -> bool:
     return len({entry.signature for entry in turn.values() if entry}) > 1
 
 
-def _mismatch(parted: Turn, turn: Turn, logs: Logs, ending: Ending) -> Finding:
+def _mismatch(parted: Turn, turn: Turn, logs: Logs, standing: Sequence[Site | None]) -> Finding:
     def sides(of: Turn) -> dict[Collective | None, list[int]]:
         grouped = defaultdict(list)
         for rank, entry in of.items():
@@ -138,8 +140,8 @@ def _mismatch(parted: Turn, turn: Turn, logs: Logs, ending: Ending) -> Finding:
         report = _last(logs[rank], Report)
         if waited:
             spans += span("failure", waited.site, f"rank {rank} waited in {waited.name}")
-        elif ending.standing and (report is None or report.error):
-            spans += span("failure", ending.standing[rank], f"rank {rank} was still here")
+        elif standing and (report is None or report.error):
+            spans += span("failure", standing[rank], f"rank {rank} was still here")
     for side, ranks in sorted(sides(parted).items(), key=lambda pair: pair[1]):
         ended = all((report := _last(logs[rank], Report)) and not report.error for rank in ranks)
         doings.append(

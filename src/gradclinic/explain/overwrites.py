@@ -149,7 +149,7 @@ def _newer(node: Any, than: Op) -> bool:
 
 
 def _leaf(call: Call) -> Finding:
-    written = next((t for t in call.targets + call.inputs if t.requires_grad), None)
+    written = next((t for t in (*call.targets, *call.inputs) if t.requires_grad), None)
     name, parameters = Names().memory(None if written is None else storage_of(written))
     leaf = f"`{name}` is" if name else "the tensor is"
     view = " through a view," if written is not None and _torch.view_base(written) is not written else ""

@@ -4,6 +4,7 @@ A write that the version counter may miss is compared by value, before and after
 nothing, touches another part of the storage or is undone before backward raises no alarm.
 """
 
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -37,6 +38,7 @@ _READ_FOR = {
     "ConvolutionBackward0": {"input": 1, "weight": 0},
     "NormBackward0": {"weight": 0},
 }
+_SHAPE_ONLY = re.compile(r"NllLoss|.*Pool|Gather|.*Pad")  # these save their input for its shape
 _MAX_VIEWS = 64  # of one storage, compared at one write: keeps a long loop over one buffer linear
 _MAX_SHARED = 2**18  # bytes: a larger tensor in NumPy's memory is not copied on suspicion alone
 
@@ -131,12 +133,13 @@ class Silent(Family):
                     values = [] if saved() is None else [_view(saved)]
                 else:
                     values = read_saved(node, saved.name)  # none if stale: torch will say so itself
-                if values and not any(_same(saved.original, value) for value in values):
+                seen = (lambda t: t > 0) if type(node).__name__.endswith("ReluBackward0") else (lambda t: t)
+                if values and not any(_same(seen(saved.original), seen(value)) for value in values):
                     self._report(saved, backward, storage_of(values[0]) if len(values) == 1 else None)
 
     def _report(self, saved: Saved, backward: Backward | None, storage: Any = None) -> None:
         write, saver, failure = saved.change, saved.op, backward.run.op.site if backward else None
-        key = (write and write.site) or (saver.site)
+        key = (write and write.site) or saver.site
         if key in self._found:
             return
         name, parameters = Names().memory(saved() if storage is None else storage)
@@ -163,6 +166,8 @@ def _matters(node: Any, name: str, backward: Backward) -> bool:
     kind = type(node).__name__
     if kind.endswith("NormBackward0") and name.startswith("running_"):
         return not _torch.saved_value(node, "training")
+    if name == "self" and _SHAPE_ONLY.match(kind):
+        return False
     edges = next((edges for suffix, edges in _READ_FOR.items() if kind.endswith(suffix)), {})
     if name not in edges:
         return name != "bias" or not edges

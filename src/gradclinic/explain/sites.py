@@ -89,7 +89,10 @@ def site_of(frame: FrameType, line: int | None = None, caller: Site | None = Non
 
 @functools.lru_cache(maxsize=4096)
 def _site(file: str, line: int, qualified_name: str, caller: Site | None) -> Site:
-    return Site(file, line, qualified_name.rpartition("<locals>.")[2], caller)
+    # A lambda or a comprehension goes by the function around it.
+    named = [part for part in qualified_name.split(".<locals>.") if not part.endswith(">")]
+    elsewhere = caller if caller and caller.place != (file, line) else None
+    return Site(file, line, named[-1] if named else "<module>", elsewhere)
 
 
 def raised_at(traceback: TracebackType | None) -> Site | None:

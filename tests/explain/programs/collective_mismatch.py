@@ -142,3 +142,8 @@ def after_a_join(rank):
             model(_batch()).sum().backward()
     if rank == 1:
         dist.barrier()  # cause
+
+
+def each_rank_names_itself_the_source(rank):
+    """sources"""
+    dist.broadcast(torch.ones(2), src=rank)  # cause

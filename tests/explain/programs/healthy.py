@@ -392,3 +392,12 @@ def keys_tried_one_way_then_the_other():
 def head_left_out_of_a_checkpoint():
     saved = {key: value for key, value in _mlp().state_dict().items() if key.startswith("0.")}
     return _mlp().load_state_dict(saved, strict=False).missing_keys
+
+
+def values_that_the_gradient_ignores():
+    hidden = _mlp(4)(_batch()).relu()
+    scores = hidden + 1
+    loss = F.nll_loss(scores, torch.zeros(6, dtype=torch.long))
+    hidden.data.clamp_(max=0.01)
+    scores.data.exp_()
+    loss.backward()

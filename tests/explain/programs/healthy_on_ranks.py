@@ -302,3 +302,27 @@ def temperature_with_its_gradient_averaged_by_hand(rank):
         (model(_batch()) / temperature).mean().backward()
         dist.all_reduce(temperature.grad)
         optimizer.step()
+
+
+def gradient_norms_logged_with_autograd_grad(rank):
+    model = DDP(_mlp())
+    for _ in range(3):
+        loss = model(_batch()).sum()
+        torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
+        loss.backward()
+        for parameter in model.parameters():
+            parameter.grad = parameter.grad / 2
+        _sgd(model).step()
+
+
+def gradients_from_autograd_grad_averaged_by_hand(rank):
+    model = DDP(_mlp())
+    for step in range(4):
+        gradients = torch.autograd.grad(model(_batch()).sum(), list(model.parameters()))
+        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+            if step % 2:
+                dist.all_reduce(gradient)
+            parameter.grad = gradient
+            if not step % 2:
+                dist.all_reduce(parameter.grad)
+        _sgd(model).step()

@@ -339,7 +339,7 @@ def written_during_backward():
     y = _mlp(4)(_batch()) * scale  # origin
     z = y + 1
     z.register_hook(lambda grad: scale.zero_()[0] + grad)  # cause
-    z.sum().backward()  # cause
+    z.sum().backward()
 
 
 def one_of_the_views_from_chunk():

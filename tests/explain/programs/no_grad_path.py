@@ -257,3 +257,9 @@ def one_hot_scattered_from_argmax():
     best = scores.argmax(1, keepdim=True)  # cause
     hard = torch.zeros_like(scores).scatter_(1, best, 1.0)
     (hard * torch.rand(3)).sum().backward()
+
+
+def pseudo_labels_are_innocent():
+    labels = _mlp(3)(_batch()).argmax(1)
+    scores = _mlp(3)(_batch()).detach()  # cause
+    F.cross_entropy(scores, labels).backward()

@@ -78,7 +78,7 @@ def last_short_window_is_never_synced(rank):
 
 
 def two_forwards_then_two_backwards(rank):
-    """had already finished"""
+    """came after DDP had finished"""
     model = DDP(_mlp())
     real, fake = model(_batch()).sum(), model(_batch()).sum()
     real.backward()
@@ -90,7 +90,8 @@ def second_backward_with_a_static_graph(rank):
     model = DDP(_mlp(), static_graph=True)
     optimizer = _sgd(model)
     for _ in range(3):
-        main, extra = model(_batch()).sum(), model.module[2](torch.randn(6, 8)).sum()
+        main = model(_batch()).sum()
+        extra = model.module[2](torch.randn(6, 8)).sum()  # cause
         main.backward()
         extra.backward()  # cause
         optimizer.step()
@@ -130,6 +131,7 @@ def drift_measured_with_a_collective(rank):
 
 
 def an_extra_step_on_one_rank(rank):
+    """came after DDP had finished"""
     model = DDP(_mlp())
     optimizer = _sgd(model)
     for step in range(3):
@@ -161,3 +163,26 @@ def learning_rate_lowered_on_one_rank(rank):
         optimizer.step()  # cause
         if rank == 0 and step == 9:
             optimizer.param_groups[0]["lr"] /= 10
+
+
+def gradients_from_autograd_grad(rank):
+    """only what `backward()` leaves"""
+    model = DDP(_mlp())
+    for _ in range(2):
+        gradients = torch.autograd.grad(model(_batch()).sum(), list(model.parameters()))  # cause
+        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+            parameter.grad = gradient
+        _sgd(model).step()
+
+
+def head_replaced_after_wrapping(rank):
+    """`head.weight`"""
+
+    class Net(nn.Linear):
+        def forward(self, x):
+            return self.head(super().forward(x))  # cause
+
+    model = DDP(Net(4, 4))
+    model.module.head = nn.Linear(4, 1)
+    model(_batch()).sum().backward()  # cause
+    _sgd(model).step()

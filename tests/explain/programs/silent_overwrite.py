@@ -166,3 +166,17 @@ def array_refilled_under_its_tensor():
         array[:] = step
         total = total + model(torch.from_numpy(array)).sum()  # origin
     total.backward()
+
+
+def buffer_broadcast_between_two_ddp_forwards(rank):
+    class Net(nn.Linear):
+        def forward(self, x):
+            self.scale = self.scale.lerp(x.std(), 0.5)
+            return super().forward(x) / self.scale  # origin
+
+    net = Net(4, 1)
+    net.register_buffer("scale", torch.ones(()))
+    model = nn.parallel.DistributedDataParallel(net)
+    first = model(_batch())
+    second = model(_batch())  # cause
+    (first + second).sum().backward()
