@@ -36,10 +36,11 @@ def step(mode):
 def main(mode):
     dist.init_process_group("gloo")
     step.kept = step(mode)
+    dist.barrier()
 """
 
 # os._exit spares torchrun the interpreter's slow, and with gloo sometimes stuck, shutdown.
-SCRIPT = STEP + "\nimport sys\nmain(sys.argv[1])\ndist.barrier()\nos._exit(0)\n"
+SCRIPT = STEP + "\nimport sys\nmain(sys.argv[1])\nos._exit(0)\n"
 
 CELLS = {
     "%%ddp": "%%ddp --backend gloo --ranks {ranks}\nstep({mode!r});",
