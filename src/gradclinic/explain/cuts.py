@@ -45,7 +45,7 @@ _REASONS = {
     ),
     "off": (
         "gradients were switched off here",
-        "Compute the loss with gradients on: outside that block, or under `with torch.enable_grad():`.",
+        "Have gradients back on before the forward pass that this loss comes from.",
     ),
     "detached": ("{} cut the graph here", "Keep the tensor attached on its way to the loss."),
     "frozen": (

@@ -54,12 +54,12 @@ class Freed(Family):
             old = site_of_node(node)
             if old and any(site_of_node(n) == old and not origin_of(n).freed_by for n in backward.nodes):
                 return (
-                    "Call `.detach()` on what you carry from one iteration to the next "
-                    "(a hidden state, a running total), so that it leaves its old graph behind."
+                    "Something carries its graph into the next iteration. If it is a hidden state or a "
+                    "running total, `.detach()` it; if it collects one step's losses, empty it each time."
                 )
             return (
-                "This result was computed once and is used by several backward calls. Compute it anew "
-                "for each; or detach it, if what it came from should not be trained."
+                "This result was computed once and serves several backward calls. Compute it anew for each, "
+                "or add the losses and call backward once; or detach it, if its source needs no training."
             )
         leaves = [n.variable for n in walk([node]) if type(n) is _torch.Accumulator]
         writes = [self.recorder.last_writes.get(s) for s in map(storage_of, leaves) if s is not None]

@@ -9,7 +9,7 @@ from itertools import zip_longest
 from typing import Any
 
 from gradclinic.explain.collectives import BUFFER_BROADCAST, Collective
-from gradclinic.explain.ddp import GRADIENT_AVERAGE, Unfinished
+from gradclinic.explain.ddp import Unfinished
 from gradclinic.explain.drift import Evidence
 from gradclinic.explain.report import Error, Finding, Report, Span, listed, quoted, span, unknown
 from gradclinic.explain.sites import Site
@@ -45,6 +45,12 @@ def join(logs: Logs, ending: Ending | None) -> Report:
         findings += [replace(finding, ranks=(rank,)) for finding in sure]
     if not any(finding.kind in ("collective_mismatch", "unused_parameters") for finding in findings):
         findings += _divergence([_last(log, Evidence) for log in logs])
+    behind = [rank for rank, log in enumerate(logs) if _unfinished(log)]
+    if 0 < len(behind) < len(logs):
+        where = f"on {_ranks(behind)}, "
+        findings = [
+            replace(f, message=where + f.message) if f.kind == "unused_parameters" else f for f in findings
+        ]
     findings.sort(key=lambda finding: finding.kind == "unknown")
     return Report(ending.error if ending else None, _merged(findings), notes)
 
@@ -86,8 +92,12 @@ def _explain(logs: Logs, reports: list[Report], ending: Ending) -> Finding:
         # A rank whose reduction never finished goes on alone, and leaves the others waiting in theirs.
         if finding := _unfinished(log):
             return replace(finding, ranks=(rank,))
-    if stuck or (waited and turns):
+    if stuck or (waited and len(turns) == 1):
         return _mismatch(*(stuck or turns)[0], logs, ending.standing)
+    if waited and turns:  # in different groups, each for a rank that waits in another
+        waits = {rank: entry for _, turn in turns for rank, entry in turn.items() if entry}
+        crossed = {rank: waits.get(rank) for rank in sorted({r for _, turn in turns for r in turn})}
+        return _mismatch(crossed, crossed, logs, ending.standing)
     site = ending.standing[ending.rank] if ending.standing else None
     subject = "this hang" if ending.hang else f"the end of rank {ending.rank}, which {ending.error.message}"
     return replace(own[-1] if own else unknown(subject, site), ranks=(ending.rank,))
@@ -119,54 +129,63 @@ def _disagree(turn: Turn) -> bool:
 
 
 def _mismatch(parted: Turn, turn: Turn, logs: Logs, standing: Sequence[Site | None]) -> Finding:
-    def sides(of: Turn) -> dict[Collective | None, list[int]]:
-        grouped = defaultdict(list)
-        for rank, entry in of.items():
-            grouped[entry].append(rank)
-        return dict(sorted(grouped.items(), key=lambda side: len(side[1])))  # the odd one out first
-
-    entered = [(entry, ranks) for entry, ranks in sides(parted).items() if entry]
-    sizes_only = len(entered) > 1 and len({(entry.name, entry.site) for entry, _ in entered}) == 1
+    sides: dict[Collective | None, list[int]] = defaultdict(list)
+    for rank, side in parted.items():
+        sides[side].append(rank)
+    # The odd one out first.
+    entered = sorted(((entry, ranks) for entry, ranks in sides.items() if entry), key=lambda s: len(s[1]))
+    first = entered[0][0]
     spans: tuple[Span, ...] = ()
-    for entry, ranks in entered[: 1 if sizes_only else 2]:
-        label = f"{_ranks(ranks)} ran {entry.name} here; {_ranks(sorted(set(parted) - set(ranks)))} did not"
-        spans += span(
-            "cause", entry.site, "the ranks disagree on its size or source" if sizes_only else label
-        )
-    if len(spans) == 1 and entered[0][0].site and not sizes_only:
-        spans += span("cause", entered[0][0].site.caller, "called from here")
-    doings = []
-    for rank, waited in turn.items():
-        report = _last(logs[rank], Report)
-        if waited:
-            spans += span("failure", waited.site, f"rank {rank} waited in {waited.name}")
-        elif standing and (report is None or report.error):
-            spans += span("failure", standing[rank], f"rank {rank} was still here")
-    for side, ranks in sorted(sides(parted).items(), key=lambda pair: pair[1]):
-        ended = all((report := _last(logs[rank], Report)) and not report.error for rank in ranks)
-        doings.append(
-            f"{_ranks(ranks)} " + (f"ran {side.name}" if side else "had ended" if ended else "never came")
-        )
-    names = {entry.name for entry, _ in entered}
-    if sizes_only:
-        message = f"the ranks ran {names.pop()} with different sizes or sources"
+    if len(entered) > 1 and len({(entry.name, entry.site, entry.group) for entry, _ in entered}) == 1:
+        message = f"the ranks ran {first.name} with different sizes or sources"
         fix = (
             "Give every rank the same shapes, types and source: pad to one size, or use `all_gather_object`."
         )
-        if entered[0][0].name.startswith("DDP"):
-            fix = "Build the same model on every rank."
+        fix = "Build the same model on every rank." if first.name.startswith("DDP") else fix
+        spans = span("cause", first.site, "the ranks disagree on its size or source")
     else:
+        doings = [f"{_ranks(ranks)} {_doing(side, logs[ranks[0]])}" for side, ranks in sides.items()]
         message = f"the ranks fell out of step: {', while '.join(doings)}"
-        fix = "Every rank must run the same collectives in the same order: keep them out of `if rank == 0`."
-        if GRADIENT_AVERAGE in names or any(name.startswith("DDP's bu") for name in names):
-            fix += " If their numbers of batches differ, even them out or loop inside `model.join()`."
-        if BUFFER_BROADCAST in names:
-            fix += " To evaluate on one rank alone, call `model.module`."
-        if not proves_hang(logs):
-            fix += " If a rank was only slow, raise the group's timeout."
+        fix = _mismatch_fix(entered, parted, logs)
+        for entry, ranks in entered[:2]:
+            others = _ranks([rank for rank in parted if rank not in ranks])
+            spans += span("cause", entry.site, f"{_ranks(ranks)} ran {entry.name} here; {others} did not")
+        if len(entered) == 1 and first.site:
+            spans += span("cause", first.site.caller, f"{first.site.function} was reached from here")
+    for rank, waited in turn.items():
+        if waited:
+            spans += span("failure", waited.site, f"rank {rank} waited in {waited.name}")
+        elif standing and _doing(None, logs[rank]) == "never came":
+            spans += span("failure", standing[rank], f"rank {rank} was still here")
     places = [(part.file, part.line) for part in spans]
     spans = tuple(sorted(spans, key=lambda part: places.index((part.file, part.line))))
     return Finding("collective_mismatch", message, fix, spans, ranks=tuple(parted))
+
+
+def _doing(entry: Collective | None, log: Sequence[Any]) -> str:
+    report = _last(log, Report)
+    return f"ran {entry.name}" if entry else "had ended" if report and not report.error else "never came"
+
+
+def _mismatch_fix(entered: list[tuple[Collective, list[int]]], turn: Turn, logs: Logs) -> str:
+    """A remedy for each side. The records cannot tell one rank's extra call from another's missing one."""
+    remedies = []
+    for entry, ranks in entered[:2]:
+        others = [rank for rank in turn if rank not in ranks]
+        familiar = any(isinstance(r, Collective) and r.site == entry.site for r in logs[others[0]])
+        if entry.name == BUFFER_BROADCAST and not familiar:
+            return "To run the model on some ranks only, as for validation, call `model.module`."
+        if entry.name.startswith("DDP"):
+            remedies.append(
+                f"If {_ranks(others)} skipped a batch or ran out, have all ranks skip or stop together, or "
+                "loop inside `model.join()`."
+            )
+        elif familiar:
+            remedies.append(f"Have every rank run that {entry.name} equally often.")
+        else:
+            remedies.append(f"If {_ranks(others)} can pass that {entry.name} by, have every rank run it.")
+    slow = ["If a rank was only slow, raise the group's timeout."] * (not proves_hang(logs))
+    return " ".join(dict.fromkeys(remedies + slow))
 
 
 def _divergence(evidence: list[Evidence | None]) -> list[Finding]:

@@ -21,25 +21,23 @@ class Names:
         # The largest module first, so that a layer is named by its place in the whole model.
         modules.sort(key=lambda item: -sum(1 for _ in item[1].modules()))
         self._modules: dict[int, str] = {}
-        self._tensors: list[tuple[Tensor, str, str | None]] = []
+        tensors: list[tuple[Tensor, str, tuple[str, ...]]] = []
         for variable, root in modules:
-            if id(root) in self._modules:
-                continue
-            for path, module in root.named_modules(prefix=variable):
-                self._modules.setdefault(id(module), path)
-            self._tensors += [(p, f"{variable}.{name}", name) for name, p in root.named_parameters()]
-            self._tensors += [(b, f"{variable}.{name}", None) for name, b in root.named_buffers()]
-        self._tensors += [(value, name, None) for name, value in found if issubclass(type(value), Tensor)]
+            if id(root) not in self._modules:
+                for path, module in root.named_modules(prefix=variable):
+                    self._modules.setdefault(id(module), path)
+                tensors += [(p, f"{variable}.{name}", (name,)) for name, p in root.named_parameters()]
+                tensors += [(b, f"{variable}.{name}", ()) for name, b in root.named_buffers()]
+        tensors += [(value, name, ()) for name, value in found if issubclass(type(value), Tensor)]
+        self._storages = {storage_of(tensor): (name, parameter) for tensor, name, parameter in tensors[::-1]}
+        self._storages.pop(None, None)
 
     def module(self, module: nn.Module | None) -> str | None:
         return self._modules.get(id(module))
 
     def memory(self, storage: Any) -> tuple[str | None, tuple[str, ...]]:
         """The name of a tensor that lives in this storage, and its name as a parameter if it is one."""
-        for tensor, name, parameter in self._tensors:
-            if storage is not None and storage_of(tensor) is storage:
-                return name, (parameter,) if parameter else ()
-        return None, ()
+        return self._storages.get(storage, (None, ()))
 
 
 def _variables() -> Iterator[tuple[str, Any]]:

@@ -21,7 +21,7 @@ from gradclinic.explain.records import (
     watchers,
 )
 from gradclinic.explain.report import Finding, Span, cause_spans, span
-from gradclinic.graph.nodes import saved_tensors
+from gradclinic.graph.nodes import saved_tensors, walk
 
 _STALE = re.compile(r"inplace operation: \[\S+ \[([\d, ]*)\]\].* version (\d+); expected version (\d+)")
 
@@ -53,7 +53,7 @@ class Overwrites(Family):
         return None
 
     def _stale(self, backward: Backward, shape: tuple[int, ...], expected: int, now: int) -> Finding:
-        node, storage, write = self._find(backward, shape, expected, now)
+        node, slot, storage, write = self._find(backward, shape, expected, now)
         names, failure = Names(), backward.run.op.site
         name, parameters = names.memory(storage)
         subject = f"`{name}`" if name else f"a tensor of shape {list(shape)}"
@@ -70,33 +70,26 @@ class Overwrites(Family):
             label = f"overwritten here by {writer}, now version {write.after}"
             spans += cause_spans(write.op.site, label, saver and saver.site, failure)
             message = f"{subject} was overwritten before backward used it"
-            fix = fix_for_write(write.op, saver, backward, name if parameters else None)
+            fix = fix_for_write(write.op, node, slot, backward, name if parameters else None)
         spans += span("failure", failure, "needed here")
         return Finding("inplace_modified", message, fix, spans, parameters)
 
-    def _find(self, backward: Backward, shape: Any, expected: int, now: int) -> tuple[Any, Any, Write | None]:
-        """The node that raised, the storage that it complained of, and the write that moved its version."""
-        unexplained = None
+    def _find(self, backward: Backward, shape: Any, expected: int, now: int) -> tuple[Any, Any, Any, Any]:
+        """The node that raised, the slot and storage that it complained of, and the write to blame."""
         for node in sorted(backward.nodes, key=creation_order, reverse=True):
-            origin = origin_of(node)
-            stale = [s for s in saved_tensors(node) if (s.state, s.shape) == ("stale", shape)]
-            stale = [s for s in stale if s.saved_version == expected]
-            for saved in origin.saved:
+            stale = [s for s in saved_tensors(node) if s.state == "stale"]
+            stale = [s for s in stale if (s.shape, s.saved_version) == (shape, expected)]
+            for saved in origin_of(node).saved:
                 # An opaque node's records are guesses, which torch's message then has to confirm.
-                if (stale or saved.name is None) and (saved.view[2], saved.version) == (shape, expected):
-                    if saved.bump:
-                        return node, saved(), saved.bump
-                    unexplained = unexplained or (stale and (node, saved(), None))
-            if stale and not origin.saved:  # saved before recording began; the write may have come after
-                writes = [
-                    (storage, write)
-                    for storage, write in self.recorder.last_writes.items()
-                    if storage.data_ptr() == stale[0].storage and write.before < write.after == now
-                ]
-                return node, *(writes[0] if writes else (None, None))
-            if unexplained:
-                break
-        return unexplained or (None, None, None)
+                fits = (stale or saved.name is None) and (saved.view[2], saved.version) == (shape, expected)
+                if fits and saved.bump:
+                    return node, saved.name, saved(), saved.bump
+            if stale:  # it was not being watched, but the latest write to its memory may have been seen
+                for storage, write in self.recorder.last_writes.items():
+                    if storage.data_ptr() == stale[0].storage and write.before < write.after == now:
+                        return node, stale[0].name, storage, write
+                return node, stale[0].name, None, None
+        return None, None, None, None
 
     def _view(self, call: Call, message: str) -> Finding:
         """torch forbids writes to some views: those from split, unbind, a custom Function or no_grad."""
@@ -115,32 +108,46 @@ class Overwrites(Family):
         return Finding("inplace_modified", "autograd cannot follow a write to this kind of view", fix, spans)
 
 
-def fix_for_write(write: Op, saver: Op | None, backward: Backward | None, parameter: str | None) -> str:
-    """The repair that suits a write which came between a forward pass and its backward."""
+def fix_for_write(
+    write: Op, node: Any, slot: str | None, backward: Backward | None, weight: str | None
+) -> str:
+    """The repair for a write between a forward and its backward. `weight` is the parameter's name, if any."""
     if write.name == "embedding":
         return "An Embedding with `max_norm` rewrites its weight on lookup. Use `weight.clone()` elsewhere."
     if write.name == BUFFER_BROADCAST:
         return "Run both inputs through one DDP forward, or call backward after each forward."
-    if parameter or write.name.endswith(".step"):
-        nodes = backward.nodes if backward else []
-        if saver and any(site_of_node(node) == saver.site and _newer(node, write) for node in nodes):
+    if backward and node and (weight or write.name.endswith(".step")):
+        if any(site_of_node(n) == site_of_node(node) and _newer(n, write) for n in backward.nodes):
             return (
                 "The graph reaches back to before the last update. Detach what you carry from one "
                 "iteration to the next, and drop `retain_graph=True`."
             )
-        owner = f"`{parameter.partition('.')[0]}`" if parameter else "these weights"
-        return (
-            f"Call backward before the update, or compute this loss after it. If the loss needs no gradient "
-            f"through {owner}, detach that output instead."
+        fix = (
+            "Finish every backward that needs these weights before the update, or compute this loss after it."
         )
+        owner = (weight or "").partition(".")[0]
+        if weight and _is_side_branch(node, backward, owner):
+            fix += f" If this loss should not train `{owner}`, detach its output instead."
+        return fix
     if getattr(write.layer and write.layer(), "inplace", False):
         return f"Build this {write.by} with `inplace=False`."
-    if write.name in ("add_", "sub_", "mul_", "div_"):
-        sign = "+-*/"["asmd".index(write.name[0])]
-        return f"Compute a new tensor, as in `a = a {sign} b`, or give the earlier op a `.clone()`."
-    if write.name in ("__setitem__", "copy_"):
-        return "Give the earlier op a `.clone()`, or collect the pieces in a list and `torch.stack` them."
-    return "Compute a new tensor instead of writing in place, write to a `.clone()`, or write after backward."
+    if sign := {"add_": "+", "sub_": "-", "mul_": "*", "div_": "/"}.get(write.name):
+        return f"Compute a new tensor, as in `a = a {sign} b`, instead of writing in place."
+    if slot is None or slot.startswith(("result", "output")):
+        return "Write to a copy: put `a = a.clone()` before this line."
+    fix = "Give the earlier op a `.clone()`, or write after backward."
+    return fix + " To fill a tensor piece by piece, `torch.stack` a list." * (write.name == "__setitem__")
+
+
+def _is_side_branch(node: Any, backward: Backward, owner: str) -> bool:
+    """Whether a cut here would take the gradient from this model alone, and leave the loss some."""
+    names = Names()
+
+    def owned(nodes: Any) -> list[bool]:
+        leaves = [storage_of(n.variable) for n in nodes if type(n) is _torch.Accumulator]
+        return [(names.memory(leaf)[0] or "").startswith(f"{owner}.") for leaf in leaves]
+
+    return all(owned(walk([node]))) and not all(owned(backward.nodes))
 
 
 def _newer(node: Any, than: Op) -> bool:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import itertools
 import sys
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -72,7 +73,7 @@ class Family:
 
 
 class Recorder(TorchFunctionMode):
-    """Sees every call into torch, on the thread that started it and inside backward."""
+    """Sees every call into torch, on the threads where it is the mode and inside backward."""
 
     def __init__(self) -> None:
         self.send: Callable[[Any], None] | None = None  # to whoever joins the ranks' records
@@ -83,7 +84,7 @@ class Recorder(TorchFunctionMode):
         self._explained: tuple[str, Finding, int] | None = None  # the latest error's message, why, and when
         self._listeners: dict[str, list[Callable[..., None]]] = defaultdict(list)
         self.undo = contextlib.ExitStack()
-        self._step: tuple[Call, int] | None = None  # the mode is off during it, and goes back to this depth
+        self._steps: dict[int, tuple[Call, int]] = {}  # by thread, with the depth that the mode goes back to
 
     def start(self, families: Sequence[Callable[["Recorder"], Family]]) -> None:
         self.families = [family(self) for family in families]
@@ -97,11 +98,10 @@ class Recorder(TorchFunctionMode):
             self.wrap(layer, _torch.MODULE_CALL.co_name, self._attend)
         self.undo.enter_context(optimizers.register_optimizer_step_pre_hook(self._before_step))
         self.undo.enter_context(optimizers.register_optimizer_step_post_hook(self._after_step))
-        self.undo.enter_context(_torch.mode_set(self, True))
 
     def stop(self) -> None:
         self.undo.close()
-        self._step, self.families = None, []
+        self._steps, self.families = {}, []
         self._listeners.clear()
 
     # Tools for the families.
@@ -130,9 +130,8 @@ class Recorder(TorchFunctionMode):
             with _torch.unobserved():
                 return action(*args)
         except Exception as fault:
-            self.notes[f"the recorder missed something, by a fault of its own ({type(fault).__name__})."] = (
-                None
-            )
+            note = f"the recorder missed something, by a fault of its own ({type(fault).__name__})."
+            self.notes[note] = None
             return None
 
     def now(self, name: str) -> Op:
@@ -234,26 +233,25 @@ class Recorder(TorchFunctionMode):
     @_torch.never_compile
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not torch.compiler.is_dynamo_compiling() and not any((*args[1:], *kwargs.values())):  # no closure
-            self._step = self.safely(self._begin_step, optimizer, sys._getframe(1)) or self._step
+            self.safely(self._begin_step, optimizer, sys._getframe(1))
 
-    def _begin_step(self, optimizer: Any, frame: FrameType) -> tuple[Call, int] | None:
+    def _begin_step(self, optimizer: Any, frame: FrameType) -> None:
         """Record a step of one of torch's own optimizers as one write, not as its many small ops."""
         depth = _torch.mode_depth(self)
         if depth is None or not type(optimizer).step.__module__.startswith("torch.optim."):
-            return None
+            return
         stepped = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         fused = any(group.get("fused") for group in optimizer.param_groups)
         name = f"{'fused ' * fused}{type(optimizer).__name__}.step"
         call = self._begin(name, stepped, {}, {"targets": stepped}, frame)
-        if call is None:
-            return None
-        _torch.place_mode(self, None)
-        return call, depth
+        if call is not None:
+            self._steps[threading.get_ident()] = (call, depth)
+            _torch.place_mode(self, None)
 
     @_torch.never_compile
     def _after_step(self, *_: Any) -> None:
-        if not torch.compiler.is_dynamo_compiling() and self._step is not None:
-            (call, depth), self._step = self._step, None
+        if not torch.compiler.is_dynamo_compiling() and threading.get_ident() in self._steps:
+            call, depth = self._steps.pop(threading.get_ident())
             self.safely(_torch.place_mode, self, depth)
             self.safely(self._end, call, None)
 

@@ -17,6 +17,7 @@ _SOURCE_WIDTH = 64
 
 # Inline styles survive in an untrusted notebook; translucent colours suit light and dark themes alike.
 _BOX = "border-left:4px solid #d9822b;padding:4px 12px;margin:6px 0;line-height:1.5"
+_TABLE = "margin:6px 0;table-layout:auto;font-size:inherit;color:inherit"
 _CELL_STYLE = "text-align:left;vertical-align:top;padding:3px 10px"
 _CODE = "font-family:monospace;background:none;color:inherit;padding:0;white-space:pre-wrap"
 
@@ -43,10 +44,12 @@ def _place(span: Span, cell: str | None) -> str:
 
 
 def _rows(finding: Finding, cell: str | None) -> list[tuple[str, str, Span]]:
-    """Each span with its place and source, which a second remark on the same line does not repeat."""
+    """Each span with its place and source, which a remark on the line above does not repeat."""
     rows: list[tuple[str, str, Span]] = []
     for span in finding.spans:
-        repeated = rows and (rows[-1][2].file, rows[-1][2].line) == (span.file, span.line)
+        repeated = (
+            span.role != "cause" and rows and (rows[-1][2].file, rows[-1][2].line) == (span.file, span.line)
+        )
         rows.append(("", "", span) if repeated else (_place(span, cell), span.source, span))
     return rows
 
@@ -76,7 +79,7 @@ def _finding_html(finding: Finding, cell: str | None) -> str:
             f'<td style="{_CELL_STYLE}"><code style="{_CODE}">{escape(source)}</code></td>'
             f'<td style="{_CELL_STYLE}">{"<b>cause:</b> " * cause}{_prose(span.label)}</td></tr>'
         )
-    table = f'<table style="margin:6px 0;table-layout:auto;font-size:inherit">{"".join(rows)}</table>'
+    table = f'<table style="{_TABLE}">{"".join(rows)}</table>'
     lesson = f"<div><b>Lesson:</b> {escape(finding.lesson)}</div>" if finding.lesson else ""
     return (
         f'<div style="{_BOX}"><div><b>{escape(finding.kind)}:</b> {_prose(finding.message)}</div>'

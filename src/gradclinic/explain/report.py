@@ -105,7 +105,7 @@ def cause_spans(site: Site | None, label: str, *others: Site | None) -> tuple[Sp
     spans = span("cause", site, label)
     functions = {other.function for other in others if other}
     if site and functions and site.function not in functions and not site.in_forward:
-        spans += span("cause", site.caller, f"by this call to {site.function}")
+        spans += span("cause", site.caller, f"{site.function} was reached from here")
     return spans
 
 

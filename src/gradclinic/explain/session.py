@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
 
+from gradclinic import _torch_explain as _torch
 from gradclinic.explain import sites
 from gradclinic.explain.cuts import Cuts
 from gradclinic.explain.drift import Drift
@@ -39,6 +40,8 @@ class Session:
         self.recorder = Session._recorder
         self.recorder.send = self._send or self.recorder.send
         self._known = self._silent_findings()
+        self._mode = _torch.mode_set(self.recorder, True)
+        self._mode.__enter__()
         return self.report
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -53,6 +56,7 @@ class Session:
                     self._send(self.recorder.safely(drift.evidence))
                 self._send(self.report)
         finally:
+            self._mode.__exit__(None, None, None)
             Session._open -= 1
             if not Session._open:
                 Session._recorder = None

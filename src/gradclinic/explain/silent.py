@@ -98,7 +98,7 @@ class Silent(Family):
                     continue
                 saved.change = saved.change or call.op
                 if saved.name == _RECOMPUTED:
-                    self._report(saved, None)
+                    self._report(saved, None, None)
         if call.packed or self._checkpointed is not None:
             self._watch_checkpoint(call)
         for tensor in call.inputs if call.nodes else ():
@@ -135,9 +135,9 @@ class Silent(Family):
                     values = read_saved(node, saved.name)  # none if stale: torch will say so itself
                 seen = (lambda t: t > 0) if type(node).__name__.endswith("ReluBackward0") else (lambda t: t)
                 if values and not any(_same(seen(saved.original), seen(value)) for value in values):
-                    self._report(saved, backward, storage_of(values[0]) if len(values) == 1 else None)
+                    self._report(saved, node, backward, storage_of(values[0]) if len(values) == 1 else None)
 
-    def _report(self, saved: Saved, backward: Backward | None, storage: Any = None) -> None:
+    def _report(self, saved: Saved, node: Any, backward: Backward | None, storage: Any = None) -> None:
         write, saver, failure = saved.change, saved.op, backward.run.op.site if backward else None
         key = (write and write.site) or saver.site
         if key in self._found:
@@ -153,7 +153,7 @@ class Silent(Family):
             unchecked = saved.name in (_REREAD, _RECOMPUTED)
             why = "A checkpoint checks no versions" if unchecked else "This write moves no version"
             spans += cause_spans(write.site, f"overwritten here by {write.by}", saver.site, failure)
-            fix = fix_for_write(write, saver, backward, name if parameters else None)
+            fix = fix_for_write(write, node, saved.name, backward, name if parameters else None)
         spans += span("failure", failure, "used here, with the new values")
         message = (
             f"{subject} changed before backward used it. {why}, so nothing raised; the gradients are wrong"

@@ -147,3 +147,11 @@ def after_a_join(rank):
 def each_rank_names_itself_the_source(rank):
     """sources"""
     dist.broadcast(torch.ones(2), src=rank)  # cause
+
+
+def waiting_in_different_groups(rank):
+    """equally often"""
+    group = dist.new_group([0, 1])
+    for _ in range(1 + rank):
+        dist.all_reduce(torch.ones(1), group=group)  # cause
+    dist.barrier()  # cause

@@ -40,6 +40,7 @@ def softmax_masked_afterwards():
 
 
 def boolean_index_assignment():
+    """`a = a.clone()` before this line"""
     y = _mlp(4)(_batch()).exp()  # origin
     y[y > 1] = 1  # cause
     y.sum().backward()
@@ -227,7 +228,7 @@ def weights_clipped_between_forward_and_backward():
 
 
 def target_network_loaded():
-    """`target.2.weight`"""
+    """`target.2.weight` ... should not train `target`"""
     online, target = _mlp(), _mlp()
     loss = (online(_batch()) - target(_batch())).sum()  # origin
     target.load_state_dict(online.state_dict())  # cause
@@ -366,3 +367,10 @@ def an_earlier_write_through_data_is_innocent():
     y.data.mul_(1)
     y.mul_(1)  # cause
     y.sum().backward()
+
+
+def embedding_bag_renormalises_its_weight():
+    bag = nn.EmbeddingBag(4, 4, max_norm=0.1)
+    scores = _mlp(4)(_batch()) @ bag.weight  # origin
+    bag(torch.zeros(1, 2, dtype=torch.long))  # cause
+    scores.sum().backward()

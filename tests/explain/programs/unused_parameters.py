@@ -78,7 +78,7 @@ def layer_dropped_in_a_later_step(rank):
 
 
 def one_rank_skips_a_head_and_goes_on_to_a_collective(rank):
-    """`right.weight`"""
+    """on rank 1, `right.weight`"""
 
     class Net(_TwoHeads):
         def forward(self, x):
