@@ -4,6 +4,8 @@ PYTHON ?= python3
 TORCH_PIP_ARGS ?=
 CONDA ?= micromamba
 BIN := .venv/bin
+# Two files at a time. A notebook's cells must stay in one worker.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 NBVAL := --nbval --nbval-current-env --nbval-sanitize-with notebooks/nbval.cfg
 
 .PHONY: help lab test lint test-units test-lessons test-browser refresh site slides
@@ -23,10 +25,10 @@ lint: .venv/.test ## ruff on code, tests and notebooks; mypy on src
 	$(BIN)/mypy
 
 test-units: .venv/.test ## the library's tests, and the checks on exercises and docs
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-lessons: .venv/.test ## run the lessons and compare with their stored outputs
-	$(BIN)/pytest $(NBVAL) notebooks
+	$(PYTEST) $(NBVAL) notebooks
 
 test-browser: .venv/.browser site ## in Chromium: run the lessons, move their widgets, search the site
 	$(BIN)/pytest -m browser tests/browser
@@ -55,7 +57,7 @@ test-releases: ## the library's tests and the lessons' errors on three torch rel
 	CONDA=$(CONDA) tools/environments.sh releases
 
 benchmarks: .venv/.bench ## measure the figures of docs/benchmarks.md
-	for name in import_time ranks explain draw; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in import_time ranks ranks_endurance explain draw; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 .venv/.torch: constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12 ...")'
