@@ -42,11 +42,11 @@ def test_every_backward_goes_through_the_engine_with_these_arguments(monkeypatch
     assert seen == [(True, True, 0, True), (True, False, 1, False)]
 
 
-def test_a_function_bound_earlier_is_applied_through_this_class(monkeypatch):
-    bound = Square.apply
-    assert _torch.APPLY_FUNCTION[1] not in vars(_torch.APPLY_FUNCTION[0])
+def test_custom_functions_are_applied_through_this_class(monkeypatch):
+    bound_earlier = Square.apply
     monkeypatch.setattr(*_torch.APPLY_FUNCTION, classmethod(lambda cls, x: cls))
-    assert bound(leaf()) is Square
+    assert Square.apply(leaf()) is Square
+    assert (bound_earlier(leaf()) is Square) == _torch.APPLY_PASSES_ON
 
 
 def test_variable_is_made_by_its_metaclass(monkeypatch):

@@ -16,8 +16,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # (owner, name) of what the recorder wraps.
 RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
-# Below Function.apply, so that `op = MyFunction.apply`, bound before recording began, passes through too.
-APPLY_FUNCTION = (torch.autograd.function._SingleLevelFunction, "apply")
+# Up to torch 2.13 `apply` passes through a base class, which sees even an `op = MyFunction.apply` that was
+# bound before recording began.
+APPLY_PASSES_ON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+APPLY_FUNCTION = (torch.autograd.Function.__mro__[APPLY_PASSES_ON], "apply")
 MAKE_VARIABLE = (type(torch.autograd.Variable), "__call__")
 MAKE_REPLICA = (nn.Module, "_replicate_for_data_parallel")
 BROADCAST_MANY = (torch.distributed, "_broadcast_coalesced")

@@ -258,6 +258,27 @@ def test_a_graph_built_before_recording_still_gets_its_cause():
     assert causes(second) == ["stale_one.add_(1)"] * (torch.__version__ >= "2.9")
 
 
+def test_a_function_bound_outside_the_block_still_gets_its_cause():
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(y := x.exp())
+            return y
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0]
+
+    with gradclinic.explain():
+        bound_in_an_earlier_block = Exp.apply
+    for exp in (Exp.apply, bound_in_an_earlier_block):
+        with pytest.raises(RuntimeError), gradclinic.explain() as report:
+            y = exp(torch.ones(2, requires_grad=True))
+            y += 1
+            y.sum().backward()
+        assert causes(report) == ["y += 1"]
+
+
 def test_one_block_remembers_the_backward_of_an_earlier_one():
     with gradclinic.explain():
         shared = torch.ones(2, requires_grad=True).exp()

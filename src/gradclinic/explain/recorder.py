@@ -5,6 +5,7 @@ The recorder decides nothing. Each family of failure listens to it, and diagnose
 
 import contextlib
 import functools
+import inspect
 import itertools
 import sys
 import threading
@@ -110,10 +111,13 @@ class Recorder(TorchFunctionMode):
         """Until recording stops, turn `owner.name(...)` into `around(original, ...)`."""
         original, own = getattr(owner, name), vars(owner).get(name)
         on_class = isinstance(owner, type) and getattr(original, "__self__", None) is owner
+        method = inspect.getattr_static(owner, name) if on_class else None
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if on_class:
-                return around(getattr(super(owner, args[0]), name), *args, **kwargs)
+            if method is not None:
+                if not self.families:  # bound during a recording that has ended
+                    return getattr(args[0], name)(*args[1:], **kwargs)
+                return around(method.__get__(None, args[0]), *args, **kwargs)
             if torch.compiler.is_dynamo_compiling():
                 return original(*args, **kwargs)
             return around(original, *args, **kwargs)

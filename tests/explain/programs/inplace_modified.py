@@ -279,11 +279,8 @@ class _Exp(torch.autograd.Function):
         return grad * ctx.saved_tensors[0]
 
 
-_exp = _Exp.apply
-
-
-def function_bound_before_recording():
-    y = _exp(_batch().requires_grad_())  # origin
+def output_of_a_custom_function():
+    y = _Exp.apply(_batch().requires_grad_())  # origin
     y += 1  # cause
     y.sum().backward()
 
