@@ -183,7 +183,9 @@ def _mismatch_fix(entered: list[tuple[Collective, list[int]]], turn: Turn, logs:
         elif familiar:
             remedies.append(f"Have every rank run that {entry.name} equally often.")
         else:
-            remedies.append(f"If {_ranks(others)} can pass that {entry.name} by, have every rank run it.")
+            remedies.append(
+                f"If that {entry.name} is under a condition that not all ranks meet, move it out."
+            )
     slow = ["If a rank was only slow, raise the group's timeout."] * (not proves_hang(logs))
     return " ".join(dict.fromkeys(remedies + slow))
 
