@@ -57,7 +57,7 @@ test-releases: ## the library's tests and the lessons' errors on three torch rel
 	CONDA=$(CONDA) tools/environments.sh releases
 
 benchmarks: .venv/.bench ## measure the figures of docs/benchmarks.md
-	for name in import_time ranks ranks_endurance explain draw; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in import_time ranks ranks_endurance explain_overhead draw; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 .venv/.torch: constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12 ...")'

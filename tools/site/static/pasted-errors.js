@@ -1,28 +1,17 @@
-// Sphinx finds only pages that hold every word of a query, and a pasted error has words of its own:
-// shapes, layer names, paths. For a long query, search for the words of the page that matches it best.
-// Sphinx calls this function, if it exists, in place of its own.
-var splitQuery = (query) => {
-  const words = query.split(/[^\p{Letter}\p{Number}_]+/u).filter(Boolean);
-  if (words.length < 5) return words;
+// Sphinx finds only pages that hold every word of a query, and a pasted error has words of its own: shapes,
+// layer names, paths. If the query contains one of LESSON_OF's phrases (see conf.py), search for that alone,
+// and put its lesson first. Sphinx uses these two globals, if they exist, in place of its own.
+const wordsOf = (text) => text.toLowerCase().match(/[\p{Letter}\p{Number}_]+/gu) ?? [];
+let pastedPhrase;
 
-  const { terms, titleterms, docnames } = Search._index;
-  const stemmer = new Stemmer();
-  const pagesWith = (word) => {
-    const stem = stemmer.stemWord(word.toLowerCase());
-    return new Set([terms, titleterms].flatMap((index) => (Object.hasOwn(index, stem) ? index[stem] : [])));
-  };
-  const scores = docnames.map(() => 0);
-  for (const word of new Set(words)) {
-    const pages = pagesWith(word);
-    for (const page of pages) scores[page] += 1 / pages.size; // a rare word says more
-  }
-  const best = scores.indexOf(Math.max(...scores));
-  return words.filter((word) => pagesWith(word).has(best));
+var splitQuery = (query) => {
+  const text = wordsOf(query).join(" ");
+  pastedPhrase = Object.keys(LESSON_OF).find((phrase) => text.includes(wordsOf(phrase).join(" ")));
+  return wordsOf(pastedPhrase ?? query);
 };
 
-// Among equal matches a lesson comes first, and the earliest lesson before later ones that refer to it.
 var Scorer = {
   objNameMatch: 11, objPartialMatch: 6, objPrio: {}, objPrioDefault: 0,
   title: 15, partialTitle: 7, term: 5, partialTerm: 2,
-  score: ([page, , , , score]) => (/^notebooks\/0[1-8]/.test(page) ? score + 100 : score),
+  score: ([page, , , , score]) => (page === LESSON_OF[pastedPhrase] ? score + 100 : score),
 };
