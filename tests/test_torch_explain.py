@@ -49,7 +49,9 @@ def test_custom_functions_are_applied_through_this_class(monkeypatch):
     assert (bound_earlier(leaf()) is Square) == _torch.APPLY_PASSES_ON
 
 
-def test_variable_is_made_by_its_metaclass(monkeypatch):
+def test_variables_and_parameters_are_made_by_metaclasses_of_their_own(monkeypatch):
+    monkeypatch.setattr(*_torch.MAKE_PARAMETER, lambda cls, x: "made")
+    assert nn.Parameter(leaf()) == "made" and type(torch.Tensor([1])) is torch.Tensor
     monkeypatch.setattr(*_torch.MAKE_VARIABLE, lambda cls, x: "made")
     assert torch.autograd.Variable(leaf()) == "made"
 

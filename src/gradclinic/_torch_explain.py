@@ -21,6 +21,7 @@ RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
 APPLY_PASSES_ON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 APPLY_FUNCTION = (torch.autograd.Function.__mro__[APPLY_PASSES_ON], "apply")
 MAKE_VARIABLE = (type(torch.autograd.Variable), "__call__")
+MAKE_PARAMETER = (type(nn.Parameter), "__call__")
 MAKE_REPLICA = (nn.Module, "_replicate_for_data_parallel")
 BROADCAST_MANY = (torch.distributed, "_broadcast_coalesced")
 

@@ -93,7 +93,7 @@ def run(lines, recorder):
             exec(compile(source, "program.py", "exec"), scope)
     except RuntimeError as raised:
         error = str(raised)
-    return error, [gradient.tolist() for gradient in scope["gradients"]], report
+    return error, repr([gradient.tolist() for gradient in scope["gradients"]]), report
 
 
 @pytest.mark.filterwarnings("ignore")

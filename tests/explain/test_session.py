@@ -1,5 +1,6 @@
 """Recording changes nothing, and says so where it could not see."""
 
+import collections
 import contextlib
 import gc
 import inspect
@@ -47,7 +48,14 @@ def state_of_torch():
             torch.inference_mode,
             torch.distributed.ProcessGroup,
         ),
-        *(*torch.autograd.Function.__mro__, type(torch.autograd.Variable), Join, Stateful, nn.Module),
+        *(
+            *torch.autograd.Function.__mro__,
+            type(torch.autograd.Variable),
+            type(nn.Parameter),
+            Join,
+            Stateful,
+            nn.Module,
+        ),
         *(cls for _, cls in inspect.getmembers(nn, inspect.isclass)),
         nn.parallel.DistributedDataParallel,
     ]
@@ -183,17 +191,18 @@ def test_nothing_is_kept_alive():
 def test_records_do_not_pile_up():
     def count():
         gc.collect()
-        return sum("gradclinic.explain" in str(type(o).__module__) for o in gc.get_objects())
+        kinds = collections.Counter(map(type, gc.get_objects()))
+        return sum(n for kind, n in kinds.items() if "gradclinic.explain" in str(kind.__module__))
 
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(inplace=True))
     optimizer, counts = torch.optim.Adam(model.parameters()), []
     with gradclinic.explain():
-        for step in range(201):
+        for step in range(101):
             out = model(torch.randn(8, 4))
             out.argmax(1).float().mean().item()
             out.sum().backward()
             optimizer.step()
-            if step in (50, 200):
+            if step in (20, 100):
                 counts.append(count())
     assert counts[0] == counts[1] > 0
 

@@ -15,10 +15,12 @@ from torch import Tensor, nn
 
 from gradclinic import _torch_explain as _torch
 from gradclinic.explain import sites
+from gradclinic.explain.history import node_of, users_of
 from gradclinic.explain.recorder import Family, Recorder
-from gradclinic.explain.records import Backward, Call, origin_of, storage_of
-from gradclinic.explain.report import Finding, span
+from gradclinic.explain.records import Backward, Call, Op, origin_of, storage_of
+from gradclinic.explain.report import Finding, Span, span
 from gradclinic.explain.sites import Site
+from gradclinic.graph.nodes import walk
 
 # reason: (what happened on the line, the fix). Where paths were cut in several ways, the earlier reason
 # is the likelier mistake. The last two mean only that there never was a graph.
@@ -81,13 +83,24 @@ class Cuts(Family):
         self._escape: Cut | None = None  # the latest value to leave torch since the last backward
         self._last_backward: Site | None = None
         self._inference: Cut | None = None
+        self._thawed: tuple[int, Op] | None = None  # the id of the latest tensor to be given `requires_grad`
         recorder.undo.callback(self._marks.clear)
         recorder.wrap(torch.inference_mode, "__enter__", self._enter_inference)
+        recorder.wrap(*_torch.MAKE_PARAMETER, self._make_parameter)
         recorder.wrap(torch.utils, "swap_tensors", self._swap_tensors)
 
     def _enter_inference(self, enter: Callable[..., None], context: Any) -> None:
         self._inference = self.recorder.safely(_switched_off, sys._getframe(1))
         return enter(context)
+
+    def _make_parameter(self, make: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        parameter = make(*args, **kwargs)
+        self.recorder.safely(self._note_if_frozen, parameter)
+        return parameter
+
+    def _note_if_frozen(self, parameter: Tensor) -> None:
+        if not parameter.requires_grad:
+            self._mark(parameter, (Cut("frozen", sites.here()),))
 
     def _swap_tensors(self, swap: Callable[..., None], t1: Tensor, t2: Tensor) -> None:
         # torch refuses to swap a tensor that is weakly referenced.
@@ -98,9 +111,14 @@ class Cuts(Family):
     def before_change(self, call: Call) -> None:
         if call.name == _torch.SET_GRAD_ENABLED and call.args[0] != torch.is_grad_enabled():
             self._switch(call)
-        elif call.name in ("requires_grad_", ".requires_grad =", "detach_") and call.args[0].requires_grad:
-            detaching = call.name == "detach_"
-            self._mark(call.args[0], (Cut("detached" if detaching else "frozen", call.op.site, "`detach_`"),))
+        elif call.name == "detach_" and call.args[0].requires_grad:
+            self._mark(call.args[0], (Cut("detached", call.op.site, "`detach_`"),))
+        elif call.name in ("requires_grad_", ".requires_grad ="):
+            # The flag is about to flip, or else the mark will never be read.
+            if call.args[0].requires_grad:
+                self._mark(call.args[0], (Cut("frozen", call.op.site),))
+            else:
+                self._thawed = (id(call.args[0]), call.op)
 
     def _switch(self, call: Call) -> None:
         frame: Any = call.frame
@@ -204,7 +222,7 @@ class Cuts(Family):
         if not isinstance(during, Backward):
             return None
         if "not have been used in the graph" in str(error):
-            return _unreached(during)
+            return _unreached(during, self._thawed)
         if "does not require grad" not in str(error):
             return None
         of_loss = "does not have a grad_fn" in str(error)
@@ -254,18 +272,19 @@ def _switched_off(frame: Any) -> Cut:
     return Cut("off", site)
 
 
-def _unreached(backward: Backward) -> Finding:
+def _unreached(backward: Backward, thawed: tuple[int, Op] | None) -> Finding:
     """autograd.grad was asked about a tensor that the output was not computed from."""
-    reached = {child for node in backward.nodes for child, _ in node.next_functions}
-    stray = [
-        t.grad_fn for t in backward.inputs if isinstance(t, Tensor) and t.grad_fn not in (None, *reached)
-    ]
-    op = origin_of(stray[0]).op if stray else None
-    spans = span(
-        "cause", op and op.site, f"`{op and op.name}` makes a new tensor, which the output never used"
-    )
+    asked = [tensor for tensor in backward.inputs if isinstance(tensor, Tensor)]
+    reached = users_of(backward.nodes)
+    strays = [origin_of(t.grad_fn).op for t in asked if t.grad_fn is not None and t.grad_fn not in reached]
+    root = node_of(backward.outputs[0])
+    oldest = min((op.tick for node in walk([root]) if (op := origin_of(node).op)), default=None)
+    spans: tuple[Span, ...] = ()
+    if strays and strays[0]:
+        spans = span("cause", strays[0].site, f"`{strays[0].name}` makes a new tensor, which was never used")
+    elif thawed and oldest is not None and thawed[0] in map(id, asked) and thawed[1].tick > oldest:
+        spans = span("cause", thawed[1].site, "`requires_grad` is switched on here, after the forward pass")
+    spans += span("failure", backward.run.op.site, "asked for here")
     message = "the output was not computed from a tensor whose gradient is asked for"
     fix = "Ask about the very tensor that went into the forward pass; it must require grad before that pass."
-    return Finding(
-        "no_grad_path", message, fix, spans + span("failure", backward.run.op.site, "asked for here")
-    )
+    return Finding("no_grad_path", message, fix, spans)

@@ -79,11 +79,13 @@ class Overwrites(Family):
         for node in sorted(backward.nodes, key=creation_order, reverse=True):
             stale = [s for s in saved_tensors(node) if s.state == "stale"]
             stale = [s for s in stale if (s.shape, s.saved_version) == (shape, expected)]
-            for saved in origin_of(node).saved:
-                # An opaque node's records are guesses, which torch's message then has to confirm.
-                fits = (stale or saved.name is None) and (saved.view[2], saved.version) == (shape, expected)
-                if fits and saved.bump:
-                    return node, saved.name, saved(), saved.bump
+            # An opaque node's records have no slot's name: they are guesses, which torch's message confirms.
+            slots = {None, *(s.name.partition("[")[0] for s in stale)}
+            fits = [s for s in origin_of(node).saved if (s.view[2], s.version) == (shape, expected)]
+            bumps = [(s, s.bump) for s in fits if s.bump and s.name in slots]
+            if bumps:
+                saved, write = min(bumps, key=lambda pair: pair[1].through_data)
+                return node, saved.name, saved(), write
             if stale:  # it was not being watched, but the latest write to its memory may have been seen
                 for storage, write in self.recorder.last_writes.items():
                     if storage.data_ptr() == stale[0].storage and write.before < write.after == now:

@@ -371,3 +371,11 @@ def embedding_bag_renormalises_its_weight():
     scores = _mlp(4)(_batch()) @ bag.weight  # origin
     bag(torch.zeros(1, 2, dtype=torch.long))  # cause
     scores.sum().backward()
+
+
+def the_other_operand_is_innocent():
+    a, b = _mlp(4)(_batch()), _mlp(4)(_batch())
+    product = a * b  # origin
+    b.data.mul_(1)
+    a.mul_(1)  # cause
+    product.sum().backward()

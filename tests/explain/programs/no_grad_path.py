@@ -263,3 +263,15 @@ def pseudo_labels_are_innocent():
     labels = _mlp(3)(_batch()).argmax(1)
     scores = _mlp(3)(_batch()).detach()  # cause
     F.cross_entropy(scores, labels).backward()
+
+
+def pretrained_embedding_is_frozen_by_default():
+    table = nn.Embedding.from_pretrained(torch.randn(4, 4))  # cause
+    table(torch.tensor([1])).sum().backward()
+
+
+def requires_grad_set_after_the_forward():
+    x = _batch()
+    score = _mlp()(x).sum()
+    x.requires_grad_()  # cause
+    torch.autograd.grad(score, x)
