@@ -42,7 +42,8 @@ site: .venv/.site ## build the lessons and docs into build/site
 	$(BIN)/sphinx-build -q -W -c tools/site -d build/site-source/.doctrees build/site-source build/site
 
 slides: .venv/.test ## build a slide deck from each lesson into build/slides
-	$(BIN)/jupyter nbconvert --to slides --SlidesExporter.reveal_scroll=True --output-dir build/slides notebooks/*.ipynb
+	$(BIN)/jupyter nbconvert --to slides --output-dir build/slides --SlidesExporter.reveal_scroll=True \
+		--SlidesExporter.reveal_width=1600 --SlidesExporter.reveal_height=1100 notebooks/*.ipynb
 
 test-install: ## install from a wheel and from a git URL; run the copied lessons under nbval
 	PYTHON=$(PYTHON) TORCH_PIP_ARGS='$(TORCH_PIP_ARGS)' tools/environments.sh install
