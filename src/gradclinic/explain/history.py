@@ -46,7 +46,9 @@ class Graph:
                 nodes.append(node)
                 if len(nodes) < len(new):
                     stack += [child for child, _ in node.next_functions]
-        if len(self._results) > _MAX_RESULTS:
+        # A Function's result may live on in a collective's thread, and torch 2.8 cannot safely follow a weak
+        # reference to a tensor that another thread is freeing.
+        if call.custom or len(self._results) > _MAX_RESULTS:
             self.watch_saved()
 
     def watch_saved(self) -> None:
