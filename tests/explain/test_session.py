@@ -120,6 +120,13 @@ def test_the_error_is_torchs_own_with_one_note_and_the_same_traceback():
     assert frames[0][1:] == frames[1][1:]
 
 
+def test_the_note_is_added_when_the_working_folder_is_gone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    with pytest.raises(RuntimeError, match="Lesson: 02_graph_freed"), gradclinic.explain():
+        backward_twice()
+
+
 def test_an_inner_block_reports_only_what_happened_inside_it():
     with gradclinic.explain() as outer:
         overwrite_silently()

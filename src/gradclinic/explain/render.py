@@ -38,8 +38,10 @@ def _place(span: Span, cell: str | None) -> str:
     if is_cell(span.file):
         return f"{'another cell' if span.function == '<module>' else span.function + '()'}, line {span.line}"
     path = Path(span.file)
-    if path.is_absolute():
-        path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else Path(*path.parts[-2:])
+    try:
+        path = path.relative_to(Path.cwd()) if path.is_absolute() else path
+    except (ValueError, OSError):  # it lies elsewhere, or the working folder is gone
+        path = Path(*path.parts[-2:])
     return f"{path}:{span.line}"
 
 
