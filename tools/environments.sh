@@ -46,7 +46,7 @@ binder() {
 
 releases() {
   local pair
-  for pair in 3.12/2.8.0 3.12/2.13.0 3.13/2.14.1; do
+  for pair in ${RELEASES:-3.12/2.8.0 3.12/2.13.0 3.13/2.14.1}; do
     "$CONDA" create -q -y -p "$work/env" -c conda-forge "python=${pair%/*}" "pytorch-cpu=${pair#*/}" pip
     "$work/env/bin/pip" install -q -e '.[test]'
     "$work/env/bin/python" -m pytest -q -n 2 --dist loadfile -m "not browser and not pinned"

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradclinic import _torch_replicas as _torch
+from gradclinic import _torch
 
 
 class DataParallel(nn.DataParallel):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.distributed.algorithms.join import Join
 
-from gradclinic import _torch_explain as _torch
+from gradclinic import _torch
 from gradclinic.explain import sites
 from gradclinic.explain.recorder import Recorder
 from gradclinic.explain.records import tensors_in

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradclinic import _torch_explain as _torch
+from gradclinic import _torch
 from gradclinic.explain import sites
 from gradclinic.explain.history import node_of, users_of
 from gradclinic.explain.recorder import Family, Recorder

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradclinic import _torch_explain as _torch
+from gradclinic import _torch
 from gradclinic.explain.ddp import Ddp, Reducer
 from gradclinic.explain.names import Names
 from gradclinic.explain.recorder import Recorder

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from gradclinic import _torch_explain as _torch
-from gradclinic._torch_graph import creation_order
+from gradclinic import _torch
+from gradclinic._torch import creation_order
 from gradclinic.explain.history import users_of
 from gradclinic.explain.recorder import Family
 from gradclinic.explain.records import Backward, Call, Pass, origin_of, site_of_node, storage_of

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import TensorWeakRef
 
-from gradclinic import _torch_explain as _torch
-from gradclinic._torch_graph import creation_order, saved_names
+from gradclinic import _torch
+from gradclinic._torch import creation_order, saved_names
 from gradclinic.explain.records import KEY, Call, Op, Origin, Pass, Saved, origin_of, read_saved, watch
 
 # Nodes that do not show what they saved: an in-place op on a view, a Function written in C++.

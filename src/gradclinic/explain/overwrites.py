@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradclinic import _torch_explain as _torch
-from gradclinic._torch_graph import creation_order
+from gradclinic import _torch
+from gradclinic._torch import creation_order
 from gradclinic.explain.collectives import BUFFER_BROADCAST
 from gradclinic.explain.names import Names
 from gradclinic.explain.recorder import Family, Recorder

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.optim import optimizer as optimizers
 from torch.overrides import TorchFunctionMode
 
-from gradclinic import _torch_explain as _torch
+from gradclinic import _torch
 from gradclinic.explain import sites
 from gradclinic.explain.history import Graph, leading_to, mark_freed, node_of
 from gradclinic.explain.records import (

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
 
-from gradclinic import _torch_explain as _torch
+from gradclinic import _torch
 from gradclinic.explain import sites
 from gradclinic.explain.cuts import Cuts
 from gradclinic.explain.drift import Drift

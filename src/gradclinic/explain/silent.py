@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradclinic import _torch_explain as _torch
-from gradclinic._torch_graph import saved_names
+from gradclinic import _torch
+from gradclinic._torch import saved_names
 from gradclinic.explain.names import Names
 from gradclinic.explain.overwrites import fix_for_write
 from gradclinic.explain.recorder import Family, Recorder

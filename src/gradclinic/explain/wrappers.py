@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from gradclinic import _torch_explain as _torch
+from gradclinic import _torch
 from gradclinic.explain import sites
 from gradclinic.explain.recorder import Family, Recorder
 from gradclinic.explain.records import Backward, Call, tensors_in

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from gradclinic import _torch_graph as _torch
+from gradclinic import _torch
 
 State = Literal["live", "freed", "stale", "packed"]
 

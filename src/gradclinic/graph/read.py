@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from gradclinic import _torch_graph as _torch
+from gradclinic import _torch
 from gradclinic.graph.names import Module, Named
 from gradclinic.graph.nodes import Saved, saved_tensors, shape_of, storage_of, walk
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from gradclinic import _torch_ranks as _torch
+from gradclinic import _torch
 from gradclinic.ranks import names, parcel, worker
 from gradclinic.ranks.frames import CELL_FILE, remember_source
 

@@ -23,7 +23,7 @@ from typing import IO, Any
 
 import torch.distributed as dist
 
-from gradclinic import _torch_ranks as _torch
+from gradclinic import _torch
 from gradclinic.ranks import link, worker
 
 _NATIVE_BYTES = 100_000

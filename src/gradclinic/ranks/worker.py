@@ -21,7 +21,7 @@ from typing import IO, Any
 import torch
 import torch.distributed as dist
 
-from gradclinic import _torch_ranks as _torch
+from gradclinic import _torch
 from gradclinic.ranks import frames, link, machine, parcel
 from gradclinic.ranks.outcome import Failure
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from gradclinic import _torch_graph as _torch
+from gradclinic import _torch
 from gradclinic.graph.names import name_outputs
 from gradclinic.graph.nodes import walk
 from gradclinic.ranks import post

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradclinic import _torch_graph as _torch
+from gradclinic import _torch
 from gradclinic.course.widgets.player import Film, Panel, headline, line, player, reveal, table
 from gradclinic.graph.nodes import storage_of
 from gradclinic.graph.words import count

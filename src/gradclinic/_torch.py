@@ -1,0 +1,315 @@
+"""Every private torch name that the library uses. tests/test_torch.py fails when torch changes one."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import importlib
+import inspect
+import operator
+import os
+import re
+import sys
+import types
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import replicate, scatter_gather
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# Pictures and widgets.
+
+# torch 2.8 does not show what a saved-tensor slot holds, or whether hooks guard it.
+SLOTS_ARE_OPEN = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+
+DDP_PRE_FORWARD = "_pre_forward"
+DDP_SYNC_BUFFERS = "_sync_buffers"
+REPLICA_ATTRIBUTES = ("_is_replica", "_former_parameters")
+
+
+class PackedError(Exception):
+    """Reading this saved tensor would run an unpack hook, such as a checkpoint's second forward."""
+
+
+@functools.cache
+def saved_names(node_type: Any) -> tuple[str, ...]:
+    """The names under which this kind of node saves a tensor or a list of them."""
+    return tuple(
+        name.removeprefix("_raw_saved_") for name in dir(node_type) if name.startswith("_raw_saved_")
+    )
+
+
+def saved_slots(node: Any, name: str) -> Any:
+    """The slot, or tuple of slots, behind a saved name. Raises for a list that has been freed."""
+    return getattr(node, f"_raw_saved_{name}")
+
+
+def slot_data(slot: Any) -> torch.Tensor | None:
+    """What a slot holds, stale or not, where torch shows it."""
+    data = slot.data if SLOTS_ARE_OPEN else None
+    return data if isinstance(data, torch.Tensor) else None
+
+
+def unpack_saved(node: Any, name: str, slot: Any, index: int | None) -> torch.Tensor | None:
+    """Read a saved tensor as backward would, with torch's errors, but never through an unpack hook."""
+    custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+    attribute = "saved_tensors" if custom else f"_saved_{name}"
+    if not SLOTS_ARE_OPEN:
+        value = _without_python_calls(functools.partial(getattr, node, attribute))
+        return value if index is None else value[index]
+    if slot.unpack_hook is not None:
+        raise PackedError
+    if index is None:
+        return getattr(node, attribute)
+    try:
+        return slot.unpack()
+    except RuntimeError as error:
+        if "detached in-place" not in str(error):
+            raise
+    # Only its node can unpack an output. That reads the whole list, which some Functions allow only once.
+    once = custom and getattr(node._forward_cls, "clear_saved_tensors_on_access", False)
+    return slot.data if once or slot.data._version == 0 else getattr(node, attribute)[index]
+
+
+def _without_python_calls(read: Callable[[], Any]) -> Any:
+    """Run `read`, stopping it at the first Python function it enters: that can only be an unpack hook."""
+
+    def refuse(frame: Any, event: str, arg: Any) -> None:
+        if event == "call":
+            raise PackedError
+
+    if sys.getprofile() is not None:
+        return read()
+    collecting = gc.isenabled()
+    gc.disable()  # a collection could run a finalizer, which is a Python function too
+    with torch._C._DisableTorchDispatch():
+        sys.setprofile(refuse)
+        try:
+            return read()
+        finally:
+            sys.setprofile(None)
+            if collecting:
+                gc.enable()
+
+
+def tensor_version(tensor: torch.Tensor) -> int:
+    """How many in-place writes the tensor and its views have had."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def output_shapes(node: Any) -> tuple[tuple[int, ...] | None, ...]:
+    """The shapes of what the node's forward op returned; None for a nested tensor."""
+    return tuple(None if meta.is_nested_tensor else tuple(meta.shape) for meta in node._input_metadata)
+
+
+def creation_order(node: Any) -> int:
+    """A number that grows with each node that a thread creates."""
+    return node._sequence_nr()
+
+
+def ddp_will_sync(ddp: Any) -> bool:
+    """False under `no_sync`."""
+    return ddp.require_backward_grad_sync
+
+
+def ddp_buckets(ddp: Any) -> list[list[torch.Tensor]]:
+    """The parameters in each of the reducer's buckets, in the order in which the buckets are reduced."""
+    return [bucket.parameters() for bucket in ddp.reducer._get_zeros_like_grad_buckets()]
+
+
+def watch_collectives(notify: Callable[[str, list[torch.Tensor]], None]) -> TorchDispatchMode:
+    """A context that calls `notify(op, tensors)` as each collective starts, those of DDP's C++ included."""
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            op = func.overloadpacket.__name__.strip("_")
+            if func.namespace == "c10d" and not op.startswith(("send", "recv")):
+                tensors = [each for each in torch.utils._pytree.tree_leaves(args[0]) if torch.is_tensor(each)]
+                notify(op.replace("all", "all-", 1), tensors)
+            return func(*args, **(kwargs or {}))
+
+    return Watch()
+
+
+# explain.
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# (owner, name) of what the recorder wraps.
+RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
+# Up to torch 2.13 `apply` passes through a base class, which sees even an `op = MyFunction.apply` that was
+# bound before recording began.
+APPLY_PASSES_ON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+APPLY_FUNCTION = (torch.autograd.Function.__mro__[APPLY_PASSES_ON], "apply")
+MAKE_VARIABLE = (type(torch.autograd.Variable), "__call__")
+MAKE_PARAMETER = (type(nn.Parameter), "__call__")
+MAKE_REPLICA = (nn.Module, "_replicate_for_data_parallel")
+BROADCAST_MANY = (torch.distributed, "_broadcast_coalesced")
+
+COLLECTIVES = [
+    name
+    for name in vars(torch.distributed.ProcessGroup)
+    if re.match("_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|(monitored_)?barrier)", name)
+]
+
+MODULE_CALL = nn.Module._call_impl.__code__
+SET_GRAD_ENABLED = "_set_grad_enabled"
+
+unobserved = torch._C.DisableTorchFunction
+next_sequence_number = torch.autograd._get_sequence_nr
+running_node = torch._C._current_autograd_node
+Accumulator: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+_version = operator.attrgetter("_version")
+_transforming, _tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
+_dispatch_mode, _FAKE = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE
+
+
+def out_of_sight() -> bool:
+    """Whether tensors are stand-ins now: under `torch.func`, `torch.jit.trace` or the compiler."""
+    return _transforming() or _tracing() or _dispatch_mode(_FAKE) is not None
+
+
+def never_compile(function: F, nor_its_calls: bool = False) -> F:
+    """Have torch.compile leave this function alone. `torch.compiler.disable` would import the compiler."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if nor_its_calls else default)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def pack_hook() -> Callable[..., Any] | None:
+    """The saved-tensor hook that would pack whatever an op saved now."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks else None
+
+
+def checkpoint_phase() -> str | None:
+    """Where a checkpoint with `use_reentrant=False` stands: "forward", "recompute", or None outside one."""
+    owner = getattr(pack_hook(), "__qualname__", "").partition(".")[0]
+    return {"_checkpoint_hook": "forward", "_recomputation_hook": "recompute"}.get(owner)
+
+
+def saved_value(node: Any, name: str) -> Any:
+    """What a node that has just been made saved under `name`: a tensor, a tuple of them, a flag or None."""
+    if name == "tensors" and isinstance(node, torch.autograd.function.BackwardCFunction):
+        return node.saved_tensors
+    return getattr(node, f"_saved_{name}", None)
+
+
+def decorated_code(frame: FrameType) -> CodeType | None:
+    """If this frame is that of a decorator such as `@torch.no_grad()`, the code that it decorates."""
+    if frame.f_code.co_name != "decorate_context":
+        return None
+    return getattr(inspect.unwrap(frame.f_locals["func"]), "__code__", None)
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def versions(tensors: list[Tensor]) -> list[int]:
+    """Each tensor's count of in-place writes; 0 for an inference tensor, which keeps none."""
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def ddp_outputs(output: Any) -> list[Tensor]:
+    """The tensors that `find_unused_parameters` starts its search from."""
+    return list(torch.nn.parallel.distributed._find_tensors(output))
+
+
+def ddp_is_plain(module: nn.Module, arguments: Any) -> bool:
+    """Whether DDP will compare all of this module's parameters, over a group that its arguments show."""
+    on_mesh = any(type(argument).__name__ == "DeviceMesh" for argument in arguments)
+    return not on_mesh and not hasattr(module, "_ddp_params_and_buffers_to_ignore")
+
+
+def mode_depth(mode: TorchFunctionMode) -> int | None:
+    """How many modes lie under this one on this thread's stack; None if it is off."""
+    stack = torch.overrides._get_current_function_mode_stack()
+    return stack.index(mode) if mode in stack else None
+
+
+def place_mode(mode: TorchFunctionMode, depth: int | None) -> None:
+    """Put the mode at a depth, or take it off, whatever other modes have been entered since."""
+    stack = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    stack = [other for other in reversed(stack) if other is not mode]
+    if depth is not None:
+        stack.insert(depth, mode)
+    for other in stack:
+        torch.overrides._push_mode(other)
+
+
+@contextlib.contextmanager
+def mode_set(mode: TorchFunctionMode, on: bool) -> Iterator[None]:
+    """Have the mode on, or off, in this thread for the length of a block."""
+    depth = mode_depth(mode)
+    if on == (depth is None):
+        place_mode(mode, torch._C._len_torch_function_stack() if on else None)
+    try:
+        yield
+    finally:
+        place_mode(mode, depth)
+
+
+# Ranks.
+
+
+def import_what_ddp_imports() -> None:
+    """Load the modules that the first DDP wrapper or optimizer would spend seconds importing."""
+    users_cache = "TORCHINDUCTOR_CACHE_DIR" in os.environ
+    importlib.import_module("torch._dynamo")
+    if not users_cache:
+        # The import makes an empty cache folder among the temporary files; torch makes it again if needed.
+        with contextlib.suppress(KeyError, OSError):
+            os.rmdir(os.environ["TORCHINDUCTOR_CACHE_DIR"])
+
+
+def live_process_groups() -> list[Any]:
+    """Every process group of this process, the default one included."""
+    from torch.distributed.distributed_c10d import _world
+
+    return list(_world.pg_map)
+
+
+def print_options() -> dict[str, Any]:
+    """The keyword arguments that make `torch.set_printoptions` restore the present options."""
+    from torch._tensor_str import PRINT_OPTS
+
+    return dataclasses.asdict(PRINT_OPTS)
+
+
+# The DataParallel stand-in.
+
+
+def _rebound(function: Any, **names: Any) -> Callable[..., Any]:
+    """A copy of one of torch's functions that sees other globals; torch itself stays unpatched."""
+    if missing := [name for name in names if name not in function.__globals__]:
+        raise RuntimeError(f"this torch release's {function.__name__}() no longer uses {missing}")
+    scope = function.__globals__ | names
+    return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
+
+
+def replicate_using(broadcast: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's `replicate`, copying tensors with `broadcast(tensors, devices, detach)`."""
+    return _rebound(replicate, _broadcast_coalesced_reshape=broadcast)
+
+
+def scatter_using(split: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's `scatter_kwargs`, cutting each tensor with `split(devices, sizes, dim, tensor)`."""
+    scatter = _rebound(scatter_gather.scatter, Scatter=types.SimpleNamespace(apply=split))
+    return _rebound(scatter_gather.scatter_kwargs, scatter=scatter)
+
+
+def gather_using(join: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's `gather`, joining each tensor's parts with `join(device, dim, *parts)`."""
+    return _rebound(scatter_gather.gather, Gather=types.SimpleNamespace(apply=join))
