@@ -219,7 +219,7 @@ def versions(tensors: list[Tensor]) -> list[int]:
     try:
         return list(map(_version, tensors))
     except RuntimeError:
-        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+        return list(map(tensor_version, tensors))
 
 
 def ddp_outputs(output: Any) -> list[Tensor]:
