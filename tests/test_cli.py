@@ -208,6 +208,29 @@ def test_a_slow_rank_is_neither_stopped_nor_accused(monkeypatch):
     assert explain(slow.format(1), "--ranks", "2")[0] == 0
     status, report = explain(slow.format(600), "--ranks", "2", "--timeout", "2")
     assert (status, report["error"]["type"], report["findings"][0]["kind"]) == (1, "timeout", "unknown")
+    (finding,) = report["findings"]
+    assert finding["message"].startswith("nothing raised") and finding["ranks"] == [0, 1]
+    assert [(span["source"][-9:], span["label"]) for span in finding["spans"]] == [
+        ("barrier()", "rank 0 was waiting in barrier"),
+        ("nk * 600)", "rank 1 was still here"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [
+        ("os.abort()", "rank 1 aborted in native code (SIGABRT)"),
+        ("os._exit(3)", "rank 1 exited with status 3 before it finished"),
+        ("os.kill(os.getpid(), 9)", "rank 1 was killed by SIGKILL, perhaps for lack of memory"),
+        ("raise KeyboardInterrupt", "rank 1 was interrupted"),
+        ("sys.exit(3)", "rank 1 called exit(3)"),
+    ],
+)
+def test_a_rank_that_ended_without_an_error_is_not_said_to_have_raised(capsys, ending, message):
+    status, report = explain(f"import os, sys\nif os.environ['RANK'] == '1':\n    {ending}\n", "--ranks", "2")
+    (finding,) = report["findings"]
+    assert (status, finding["message"], finding["ranks"]) == (1, message, [1])
+    assert {span["label"] for span in finding["spans"]} <= {"rank 1 was here when it ended"}
 
 
 def test_the_command_runs_data_loader_workers_and_spawned_processes():

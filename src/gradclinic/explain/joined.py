@@ -15,6 +15,7 @@ from gradclinic.explain.report import Error, Finding, Report, Span, listed, quot
 from gradclinic.explain.sites import Site
 
 Logs = Sequence[Sequence[Any]]  # what each rank sent, in order; one that came to an end sent its Report last
+Turn = dict[int, Collective | None]  # what each rank of a group entered as its n-th collective
 
 _COMMUNICATION = re.compile(
     r"gloo|NCCL|[Tt]imed out|Connection (closed|reset)|monitoredBarrier", re.IGNORECASE
@@ -98,12 +99,46 @@ def _explain(logs: Logs, reports: list[Report], ending: Ending) -> Finding:
         waits = {rank: entry for _, turn in turns for rank, entry in turn.items() if entry}
         crossed = {rank: waits.get(rank) for rank in sorted({r for _, turn in turns for r in turn})}
         return _mismatch(crossed, crossed, logs, ending.standing)
+    if ending.error.type == "timeout":
+        return _out_of_time(logs, ending, [turn for _, turn in turns])
+    return replace(own[-1] if own else _cut_short(ending), ranks=(ending.rank,))
+
+
+def _out_of_time(logs: Logs, ending: Ending, turns: list[Turn]) -> Finding:
+    """Say where each unfinished rank stood when the run was stopped. None of them raised."""
+    unfinished = tuple(rank for rank, log in enumerate(logs) if not _last(log, Report))
+    unanswered = {rank: entry for turn in turns for rank, entry in turn.items() if entry}
+    places: dict[tuple[Site, str], list[int]] = defaultdict(list)
+    for rank, site in enumerate(ending.standing):
+        if site and rank in unfinished:
+            entry = unanswered.get(rank)
+            waiting = entry and entry.site and entry.site.place == site.place
+            places[site, f"waiting in {entry.name}" if entry and waiting else "still here"].append(rank)
+    spans: tuple[Span, ...] = ()
+    for (site, doing), ranks in places.items():
+        spans += span("failure", site, f"{_ranks(ranks)} {'were' if ranks[1:] else 'was'} {doing}")
+    message = f"nothing raised: the run was stopped ({ending.error.message}), and may only have been slow"
+    fix = "Allow more time. If a rank then stands at the same line, find out what that line waits for."
+    return Finding("unknown", message, fix, spans, ranks=unfinished or (ending.rank,))
+
+
+def _cut_short(ending: Ending) -> Finding:
+    """Say how a rank ended that left no diagnosis: by a crash, a signal, an interrupt or an exit."""
+    rank, error = f"rank {ending.rank}", ending.error
     site = ending.standing[ending.rank] if ending.standing else None
-    subject = "this hang" if ending.hang else f"the end of rank {ending.rank}, which {ending.error.message}"
-    return replace(own[-1] if own else unknown(subject, site), ranks=(ending.rank,))
-
-
-Turn = dict[int, Collective | None]  # what each rank of a group entered as its n-th collective
+    if error.type == "aborted":
+        what, fix = error.message, "There is no Python exception to explain. Read what the rank printed last."
+    elif error.type == "killed":
+        what, fix = error.message, "Look for what sent the signal, such as a memory or time limit."
+    elif error.type == "Terminated":
+        what, fix = f"was {error.message}", "torchrun sends that when a rank dies or the job is cancelled."
+    elif error.type == "KeyboardInterrupt":
+        what, fix = "was interrupted", "Run it again, and let it finish."
+    elif error.type == "SystemExit":
+        what, fix = f"called exit({error.message})", "Find out why the program chose to exit."
+    else:
+        return unknown(f"this {error.type} on {rank}", site)
+    return Finding("unknown", f"{rank} {what}", fix, span("failure", site, f"{rank} was here when it ended"))
 
 
 def _turns(logs: Logs) -> Iterator[tuple[Turn, Turn]]:
