@@ -29,6 +29,14 @@ def test_slots_are_open_in_every_tested_release_after_2_8():
     assert _torch.SLOTS_ARE_OPEN or torch.__version__ < "2.13"
 
 
+def test_a_custom_functions_node_knows_its_class_and_a_checkpoints_node_its_function():
+    x = torch.ones(2, requires_grad=True)
+    node, plain = checkpoint(torch.sin, x, use_reentrant=True).grad_fn, x.sin().grad_fn
+    assert _torch.function_class(node) is torch.utils.checkpoint.CheckpointFunction
+    assert _torch.checkpointed_function(node) is torch.sin
+    assert _torch.function_class(plain) is None and _torch.checkpointed_function(plain) is None
+
+
 def test_an_unpack_hook_is_noticed_before_it_runs():
     calls = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: [t], lambda held: calls.append(1) or held[0]):

@@ -111,6 +111,16 @@ def creation_order(node: Any) -> int:
     return node._sequence_nr()
 
 
+def function_class(node: Any) -> type | None:
+    """The `autograd.Function` written in Python that made this node, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def checkpointed_function(node: Any) -> Callable[..., Any] | None:
+    """What a reentrant checkpoint's node will run again; None for any other node."""
+    return getattr(node, "run_function", None) if "Checkpoint" in type(node).__name__ else None
+
+
 def ddp_will_sync(ddp: Any) -> bool:
     """False under `no_sync`."""
     return ddp.require_backward_grad_sync

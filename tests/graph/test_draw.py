@@ -152,7 +152,7 @@ def test_odd_characters_in_names_stay_text(name):
     picture = draw({name: w.sin(), "b": w.cos()}, {name: w})
     assert shown(picture).count(name) == 2
     assert f"shared by {name} and b" in shown(picture)
-    assert name in ElementTree.fromstring(picture._repr_html_() + "</img>").get("alt")
+    assert name in ElementTree.fromstring(picture._repr_html_()).find("img").get("alt")
 
 
 def test_control_characters_and_long_names_are_made_printable():

@@ -10,7 +10,7 @@ from gradclinic import draw
 
 
 def boxes(picture):
-    return picture.text.splitlines()[1:]
+    return [line for line in picture.text.splitlines() if line[0].isdigit()]
 
 
 def titled(picture, title):

@@ -5,13 +5,23 @@ from typing import Any
 from gradclinic import _torch
 from gradclinic._torch import creation_order
 from gradclinic.explain.history import users_of
-from gradclinic.explain.recorder import Family
+from gradclinic.explain.recorder import Family, Recorder
 from gradclinic.explain.records import Backward, Call, Pass, origin_of, site_of_node, storage_of
 from gradclinic.explain.report import Finding, cause_spans, span
 from gradclinic.graph.nodes import saved_tensors, walk
 
 
 class Freed(Family):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._first_node = _torch.next_sequence_number()
+
+    def before_backward(self, backward: Backward) -> None:
+        """Note what was freed before recording began. Afterwards it would look like this pass's own work."""
+        old = [node for node in backward.nodes if creation_order(node) < self._first_node]
+        for node in walk(node for node in old if "freed" in _states(node)):
+            origin_of(node).freed_unseen = _states(node) <= {"freed"}
+
     def diagnose(self, error: BaseException, during: Call | Backward | None) -> Finding | None:
         if "backward through the graph a second time" not in str(error) or not isinstance(during, Backward):
             return None
@@ -19,6 +29,8 @@ class Freed(Family):
         # The engine runs the newest node first, so the newest freed node is the one that raised.
         node = max(filter(_lost_something, during.nodes), key=creation_order, default=None)
         origin = node and origin_of(node)
+        if origin:
+            origin.raised = True
         if not origin or not origin.freed_by:
             message = "this graph was freed before recording began, so the line that freed it is not known"
             fix = "Record from the forward pass on, so that the first backward is seen too."
@@ -75,12 +87,16 @@ class Freed(Family):
         )
 
 
+def _states(node: Any) -> set[str]:
+    return {saved.state for saved in saved_tensors(node)}
+
+
 def _lost_something(node: Any) -> bool:
     """Whether an earlier pass took from this node. The failed pass's own freeing is not yet on record."""
     origin = origin_of(node)
-    if origin.freed_by is None:
+    if origin.freed_by is None and not origin.freed_unseen:
         return False
-    return any(s.state == "freed" for s in saved_tensors(node)) if origin.saves is None else origin.saves
+    return "freed" in _states(node) if origin.saves is None else origin.saves
 
 
 def _border(backward: Backward, failed: Any) -> tuple[Any, Any]:

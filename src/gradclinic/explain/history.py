@@ -10,6 +10,7 @@ from torch.utils.weak import TensorWeakRef
 from gradclinic import _torch
 from gradclinic._torch import creation_order, saved_names
 from gradclinic.explain.records import KEY, Call, Op, Origin, Pass, Saved, origin_of, read_saved, watch
+from gradclinic.graph.failures import note_failure
 
 # Nodes that do not show what they saved: an in-place op on a view, a Function written in C++.
 _OPAQUE = ("CopySlices", "CppFunction")
@@ -86,6 +87,20 @@ def mark_freed(nodes: list[Any], run: Pass) -> None:
         origin.saved, origin.settled = (), True
 
 
+def mark_failed(nodes: list[Any]) -> None:
+    """Leave word for `draw` of the node that raised, if a family has found it among a failed pass's nodes."""
+    failed = next((node for node in nodes if origin_of(node).raised), None)
+    if failed is None:
+        return
+    origin_of(failed).raised = False
+    ops = [node for node in nodes if type(node) is not _torch.Accumulator]
+    freed = [node for node in ops if origin_of(node).freed_by or origin_of(node).freed_unseen]
+    note_failure(failed, _with_users({failed}, users_of(nodes)), freed)
+    # What fails inside a reentrant checkpoint is gone with it, so the checkpoint's own node takes the blame.
+    if (outer := _torch.running_node()) is not None:
+        origin_of(outer).raised = True
+
+
 def node_of(value: Any) -> Any:
     return value.grad_fn if isinstance(value, Tensor) else value.node
 
@@ -103,9 +118,16 @@ def leading_to(inputs: Sequence[Any], nodes: list[Any]) -> list[Any]:
     """The nodes that run when only the gradients of `inputs` are asked for."""
     users, leaves = users_of(nodes), {id(tensor) for tensor in inputs}
     running = {node for node in nodes if type(node) is _torch.Accumulator and id(node.variable) in leaves}
-    stack = [*running, *filter(None, map(node_of, inputs))]
-    while stack:
-        fresh = [user for user in users[stack.pop()] if user not in running]
-        running.update(fresh)
-        stack += fresh
+    running |= {user for node in filter(None, map(node_of, inputs)) for user in users[node]}
+    running = _with_users(running, users)
     return [node for node in nodes if node in running]
+
+
+def _with_users(start: set[Any], users: dict[Any, list[Any]]) -> set[Any]:
+    """These nodes, and all that lie between them and the loss."""
+    found, stack = set(start), list(start)
+    while stack:
+        fresh = [user for user in users[stack.pop()] if user not in found]
+        found.update(fresh)
+        stack += fresh
+    return found

@@ -54,6 +54,8 @@ class Overwrites(Family):
 
     def _stale(self, backward: Backward, shape: tuple[int, ...], expected: int, now: int) -> Finding:
         node, slot, storage, write = self._find(backward, shape, expected, now)
+        if node:
+            origin_of(node).raised = True
         names, failure = Names(), backward.run.op.site
         name, parameters = names.memory(storage)
         subject = f"`{name}`" if name else f"a tensor of shape {list(shape)}"

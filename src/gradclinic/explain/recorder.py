@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradclinic import _torch
 from gradclinic.explain import sites
-from gradclinic.explain.history import Graph, leading_to, mark_freed, node_of
+from gradclinic.explain.history import Graph, leading_to, mark_failed, mark_freed, node_of
 from gradclinic.explain.records import (
     CHANGES,
     TICKS,
@@ -309,5 +309,6 @@ class Recorder(TorchFunctionMode):
 
     def _fail_backward(self, backward: Backward, error: RuntimeError) -> None:
         self.diagnose(error, backward)
+        mark_failed(backward.nodes)
         recorded = [node for node in backward.nodes if origin_of(node).op]
         mark_freed([n for n in recorded if any(s.state == "freed" for s in saved_tensors(n))], backward.run)

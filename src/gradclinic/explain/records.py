@@ -131,6 +131,8 @@ class Origin:
     settled: bool = False  # nothing at or below it is left to look into
     saves: bool | None = None  # whether it saved anything, where the node itself will not tell
     freed_by: Pass | None = None
+    freed_unseen: bool = False  # by a pass before recording began
+    raised: bool = False  # in the pass that is failing now
 
 
 @dataclass(frozen=True)

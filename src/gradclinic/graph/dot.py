@@ -6,11 +6,14 @@ from collections.abc import Collection
 
 from gradclinic.graph.fold import Box, Diagram
 from gradclinic.graph.nodes import State
-from gradclinic.graph.words import MARKS, Label, labels, listing
+from gradclinic.graph.roster import FATES, roster
+from gradclinic.graph.weights import Fate
+from gradclinic.graph.words import FAILED, FREED_EARLIER, MARKS, Label, labels, listing, remarks
 
 FONT = "Helvetica,Arial,sans-serif"
 INK, GREY, RED, BLUE, GREEN, AMBER = "#1f2328", "#57606a", "#b3261e", "#0b5cad", "#14532d", "#8a5a00"
 MAX_TEXT = 64
+MAX_NAMES = 10  # lines for each fate in the list of weights
 
 _CELLS: dict[State, tuple[str, str]] = {  # attributes of the cell, colour of its text
     "live": ('bgcolor="#d3f0d9"', GREEN),
@@ -23,6 +26,13 @@ _MEANINGS: dict[State, str] = {
     "freed": "released by a backward",
     "stale": "overwritten since it was saved",
     "packed": "held by hooks, as in a checkpoint",
+}
+_FATE_CELLS: dict[Fate, tuple[str, str]] = {
+    "reached": ('bgcolor="#dcebfb"', BLUE),
+    "checkpointed": ('bgcolor="#e7e0f7"', INK),
+    "unseen": ('bgcolor="#e7e0f7"', INK),
+    "unreached": (f'bgcolor="#ffe3c2" border="1" color="{AMBER}"', INK),
+    "frozen": ('bgcolor="#e1e4e8"', INK),
 }
 
 
@@ -38,14 +48,12 @@ def to_dot(diagram: Diagram, changed: Collection[int] = ()) -> str:
     regions = defaultdict(list)
     for index, (box, text) in enumerate(zip(diagram.boxes, labels(diagram), strict=True)):
         fresh = any(node.key in changed for node in box.nodes if node.kind != "output")
-        regions[listing(box.shared_by)].append(
+        regions[listing(box.shared_by), box.freed_earlier].append(
             f"n{index} [{_outline(box, fresh)}, label=<{_table(box, text)}>]"
         )
-    lines += regions.pop("", [])
-    for number, (names, boxes) in enumerate(regions.items()):
-        title = _rows([_cell([f"shared by {names}"], AMBER, bold=True)])
-        style = f'style="rounded,filled", fillcolor="#fff6dd", color="{AMBER}", labeljust=l, labelloc=t'
-        lines += [f"subgraph cluster_{number} {{", f"graph [{style}, label=<{title}>]", *boxes, "}"]
+    lines += regions.pop(("", False), [])
+    for number, (region, boxes) in enumerate(regions.items()):
+        lines += [f"subgraph cluster_{number} {{", f"graph [{_region(*region)}]", *boxes, "}"]
     outputs = [index for index, box in enumerate(diagram.boxes) if box.nodes[0].kind == "output"]
     for index, box in enumerate(diagram.boxes):
         if outputs and _is_dead_loss(box):  # it belongs at the bottom, though no edge leads to it
@@ -59,8 +67,21 @@ def to_dot(diagram: Diagram, changed: Collection[int] = ()) -> str:
         lines.append(f"n{source} -> cut{number} [{dashes}, arrowhead=tee, arrowsize=1.3]")
         targets = (cut.target for cut in diagram.cuts if (cut.source, cut.op) == (source, op))
         lines += [f"cut{number} -> n{target} [{dashes}]" for target in targets]
-    lines += [f"graph [labelloc=b, labeljust=l, label=<{_legend(diagram, bool(changed))}>]", "}"]
+    below = _legend(diagram, bool(changed))
+    if weights := _weights(diagram):
+        below = _rows([f'<td align="left">{table}</td>' for table in (_rows(weights), below)])
+    lines += [f"graph [labelloc=b, labeljust=l, label=<{below}>]", "}"]
     return "\n".join(lines) + "\n"
+
+
+def _region(shared_by: str, freed_earlier: bool) -> str:
+    """The attributes of a region that outputs share, that an earlier backward freed, or both."""
+    title = [_cell([f"shared by {shared_by}"], AMBER, bold=True)] if shared_by else []
+    style = f'style="rounded,filled", fillcolor="#fff6dd", color="{AMBER}"'
+    if freed_earlier:
+        title.append(_cell([FREED_EARLIER], RED, bold=True))
+        style = f'style="rounded,filled,dashed", fillcolor="#fdecea", color="{RED}"'
+    return f"{style}, labeljust=l, labelloc=t, label=<{_rows(title)}>"
 
 
 def _is_dead_loss(box: Box) -> bool:
@@ -78,7 +99,7 @@ def _outline(box: Box, fresh: bool) -> str:
     }[kind]
     border = (
         f'color="{RED}", penwidth=3'
-        if box.stops or _is_dead_loss(box)
+        if box.stops or box.failed or _is_dead_loss(box)
         else f'color="{INK if fresh else GREY}", penwidth={1 + fresh}'
     )
     return f'{style}, fillcolor="{"#fff09e" if fresh else fill}", {border}'
@@ -89,8 +110,11 @@ def _table(box: Box, label: Label) -> str:
     bold = ink != INK or len(box.nodes) > 1
     rows = [_cell([label.title], ink, 13, bold) + _cell([label.aside], grey, 11, align="right")]
     rows += [_cell([note], GREY, extra='colspan="2"') for note in label.notes]
+    rows += [_fate_cell(fate, number, 'colspan="2"') for fate, number in label.weights]
     rows += [_saved_cell(state, lines, 'colspan="2"') for state, lines in label.saved]
-    if box.stops or _is_dead_loss(box):
+    if box.failed:
+        rows.append(_cell([FAILED], "white", 13, bold=True, extra=f'colspan="2" bgcolor="{RED}"'))
+    elif box.stops or _is_dead_loss(box):
         rows.append(_cell(["next backward fails here"], RED, 13, bold=True, extra='colspan="2"'))
     return _rows(rows)
 
@@ -100,6 +124,21 @@ def _saved_cell(state: State, lines: tuple[str, ...], extra: str = "") -> str:
     return _cell(
         [f"{MARKS[state]} {lines[0]}", *lines[1:]], colour, bold=state == "stale", extra=f"{extra} {look}"
     )
+
+
+def _fate_cell(fate: Fate, text: str, extra: str = "") -> str:
+    look, colour = _FATE_CELLS[fate]
+    return _cell([f"{FATES[fate][0]} {text}"], colour, bold=fate == "unreached", extra=f"{extra} {look}")
+
+
+def _weights(diagram: Diagram) -> list[str]:
+    """The rows that list the weights by fate. Their headings are the legend for the marks in the boxes."""
+    rows = [_cell(["Weights"], INK, 13, bold=True)] if diagram.weights else []
+    for fate, heading, names in roster(diagram.weights):
+        if len(names) > MAX_NAMES:
+            names = [*names[: MAX_NAMES - 1], "… print the picture for the rest"]
+        rows += [_fate_cell(fate, heading), _cell(names, INK, extra='cellpadding="3"')]
+    return rows + [_cell([remark], GREY) for remark in remarks(diagram)]
 
 
 def _legend(diagram: Diagram, changed: bool) -> str:
@@ -113,6 +152,13 @@ def _legend(diagram: Diagram, changed: bool) -> str:
         entries.append((_cell(["3-D box"], INK, extra='bgcolor="#f3f4f6"'), "several nodes, folded"))
     if diagram.doomed:
         entries.append((_cell(["━━━━"], RED), "backward's way up to the fault"))
+    if any(box.failed for box in diagram.boxes):
+        entries.append(
+            (_cell(["failed"], "white", bold=True, extra=f'bgcolor="{RED}"'), "the node that raised")
+        )
+    if any(box.freed_earlier for box in diagram.boxes):
+        look = f'bgcolor="#fdecea" border="1" style="dashed" color="{RED}"'
+        entries.append((_cell(["region"], RED, extra=look), "the failed backward found it freed"))
     if diagram.cuts:
         entries.append((_cell(["✂ cut"], BLUE), "values pass, gradients do not"))
     if changed:

@@ -5,13 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from gradclinic.graph.parts import Part, find_parts, join, roll
+from gradclinic.graph.parts import Part, find_parts, is_small, join, roll
 from gradclinic.graph.read import Cut, Edge, Graph, Node
+from gradclinic.graph.weights import Weight
 
 DEFAULT_BOXES = 60  # the most that are shown unless `depth` asks for more
 ROOMY_BOXES = 30  # what folding aims for, once a graph has to be folded at all
 MAX_BOXES = 500
 MAX_TURNS = 24  # a longer repeat opens only at its ends
+MAX_LOOSE = 8  # more nodes in a row than this, beside modules, take a level of `depth` to open
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Box:
     part: Part | None
     shared_by: tuple[str, ...]
     stops: tuple[str, ...]  # the outputs whose backward would raise here
+    failed: tuple[str, ...]  # the outputs whose backward has raised here
+    freed_earlier: bool  # all of it was freed before that backward began
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class Diagram:
     edges: tuple[Edge, ...]
     cuts: tuple[Cut, ...]
     doomed: frozenset[Edge]
+    weights: tuple[Weight, ...] = ()  # the model's, unless every one of them is trainable and reached
+    prefix: str = ""  # left out of the names
 
 
 @dataclass(frozen=True)
@@ -84,13 +90,9 @@ def fold(graph: Graph, depth: int | None = None, compact: bool = False) -> Diagr
     raise ValueError(f"This picture needs {size:,} boxes or more, and the limit is {MAX_BOXES}. {advice}.")
 
 
-def _is_small(layer: Part) -> bool:
-    return len(layer.children) <= 3 and all(child.kind == "op" for child in layer.children)
-
-
 def _unfold(parts: Sequence[Part], compact: bool) -> Iterator[Part]:
     for part in parts:
-        if part.kind == "op" or (compact and _is_small(part)):
+        if part.kind == "op" or (compact and is_small(part)):
             yield part
         else:
             yield from _unfold(part.children, compact)
@@ -98,15 +100,21 @@ def _unfold(parts: Sequence[Part], compact: bool) -> Iterator[Part]:
 
 def _open(parts: Sequence[Part], depth: int, view: _View) -> Iterator[Part]:
     """The boxes for these siblings. A negative depth means that only a pin has opened their parent."""
-    for loose, group in itertools.groupby(roll(parts), lambda p: p.kind == "op" and not view.pinned(p)):
+    beside_modules = any(part.kind == "module" for part in parts)
+    for (loose, _), group in itertools.groupby(
+        roll(parts), lambda part: (part.kind == "op" and not view.pinned(part), part.region)
+    ):
         siblings = list(group)
-        if loose and len(siblings) > 2 and (view.merge_ops or depth < 0):
+        crowd = depth == 0 and view.on_request and beside_modules and len(siblings) > MAX_LOOSE
+        if loose and len(siblings) > 2 and (view.merge_ops or depth < 0 or crowd):
             yield join("run", siblings)
             continue
         for part in siblings:
-            deeper = depth > 0 and (view.on_request or not _is_small(part))
+            deeper = depth > 0 and (view.on_request or not is_small(part))
             if part.kind == "module" and (deeper or view.pinned(part)):
-                yield from _open(part.children, depth - 1, view)
+                # Opening a wrapper shows only the module inside it, which is not worth a level.
+                wrapper = [child.kind for child in part.children] == ["module"]
+                yield from _open(part.children, depth if wrapper else depth - 1, view)
             elif part.kind == "repeat":
                 yield from _open_repeat(part.children, depth if view.on_request else min(depth, 1), view)
             else:
@@ -127,19 +135,25 @@ def _open_repeat(turns: Sequence[Part], depth: int, view: _View) -> Iterator[Par
 
 
 def _doomed_paths(graph: Graph) -> list[list[int]]:
-    """For each output that is in trouble, the nodes from the first fault that backward would meet, to it."""
+    """For each output that is in trouble, the nodes from its fault to it.
+
+    That is where its backward has raised, or else the first fault that a backward would meet.
+    """
     paths = []
+    any_failed = any(graph.nodes[output].failed_at is not None for output in graph.outputs)
     for output in graph.outputs[:DEFAULT_BOXES]:
         toward = {output: output}
-        unspent = False
+        unspent, failed_at = False, graph.nodes[output].failed_at
         for index in range(output, -1, -1):
             if index not in toward:
                 continue
             node = graph.nodes[index]
             states = {saved.state for saved in node.saved}
-            if states & {"stale", "freed"}:
+            if index == failed_at or (failed_at is None and states & {"stale", "freed"}):
                 # A graph that its own backward has freed from end to end is finished, not broken.
-                if "stale" in states or unspent or node.reach.bit_count() > 1:
+                # Of two outputs that share a freed node either may be the finished one, until one fails.
+                in_doubt = node.reach.bit_count() > 1 and not any_failed
+                if index == failed_at or "stale" in states or unspent or in_doubt:
                     path = [index]
                     while path[-1] != output:
                         path.append(toward[path[-1]])
@@ -186,8 +200,13 @@ def _diagram(graph: Graph, shown: list[Part], paths: list[list[int]]) -> Diagram
         shared = (
             tuple(output.name for output in outputs if output.reach & reach) if reach.bit_count() > 1 else ()
         )
-        stops = tuple(nodes[path[-1]].name for path in paths if home[path[0]] == first)
-        boxes.append(Box(tuple(inside), part_at.get(first), shared, stops))
+        troubled = [nodes[path[-1]] for path in paths if home[path[0]] == first]
+        stops = tuple(output.name for output in troubled if output.failed_at is None)
+        failed = tuple(output.name for output in troubled if output.failed_at is not None)
+        # No backward frees a leaf, but it is drawn beside the nodes that use it.
+        ops = [node for node in inside if node.kind == "op"] or [nodes[user] for user in users[first]]
+        earlier = bool(ops) and all(op.freed_earlier for op in ops)
+        boxes.append(Box(tuple(inside), part_at.get(first), shared, stops, failed, earlier))
 
     def between_boxes(edges: Sequence[Edge]) -> tuple[Edge, ...]:
         return tuple(

@@ -1,11 +1,15 @@
 """Turn what the user passes to `draw` into named tensors, and say why a tensor has no graph."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
+
+LONG_PREFIX = 12  # characters; a shorter one is not worth leaving out
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,7 @@ class Module:
 
     name: str
     kind: str
+    key: int = field(default=0, compare=False)  # the module's `id`
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ def name_outputs(output: Any, name: str = "") -> Iterator[Named]:
         for key, value in output.items():
             yield from name_outputs(value, _join(name, str(key)))
     elif is_dataclass(output):
-        yield from name_outputs({field.name: getattr(output, field.name) for field in fields(output)}, name)
+        yield from name_outputs({each.name: getattr(output, each.name) for each in fields(output)}, name)
     elif isinstance(output, tuple | list):
         for index, value in enumerate(output):
             yield from name_outputs(value, f"{name or 'output'}[{index}]")
@@ -49,7 +54,7 @@ def name_model(model: Any, name: str = "", outer: tuple[Module, ...] = ()) -> It
     elif isinstance(model, nn.Module):
         # Containers have no forward, so nothing in a graph belongs to them.
         if not isinstance(model, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict):
-            outer = (*outer, Module(name, type(model).__name__))
+            outer = (*outer, Module(name, type(model).__name__, id(model)))
         own = [*model.named_parameters(recurse=False), *model.named_buffers(recurse=False)]
         yield from name_model(dict([*own, *model.named_children()]), name, outer)
     elif model is not None:
@@ -57,6 +62,41 @@ def name_model(model: Any, name: str = "", outer: tuple[Module, ...] = ()) -> It
         raise TypeError(
             f"{what} is a {type(model).__name__}; pass a module, or a dict of modules and tensors"
         )
+
+
+def without_prefix(known: Sequence[Named]) -> tuple[str, list[Named]]:
+    """The long beginning that wrappers give every weight's name, if any, and the names without it."""
+    owners = [named.modules[-1].name.split(".") for named in known if named.modules]
+    columns = zip(*(owner[:-1] for owner in owners), strict=False)
+    shared = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
+    # A layer's number means nothing without the name of its list.
+    while shared and any(owner[len(shared)].isdecimal() for owner in owners):
+        shared = shared[:-1]
+    prefix = "".join(f"{part}." for part in shared)
+    if len(shared) < 2 or len(prefix) < LONG_PREFIX:
+        return "", list(known)
+
+    def shorten(named: Named) -> Named:
+        # The wrappers themselves are left with no name, as the outermost module has none.
+        modules = tuple(replace(module, name=module.name[len(prefix) :]) for module in named.modules)
+        return Named(named.name.removeprefix(prefix), named.tensor, modules)
+
+    return prefix, [shorten(named) if named.modules else named for named in known]
+
+
+def name_function(
+    function: Callable[..., Any], paths: Mapping[int, tuple[Module, ...]]
+) -> tuple[str, tuple[Module, ...]]:
+    """A name for a module, a method or a function. `paths` has the way down to each known module, by key."""
+    owner = None
+    while isinstance(function, functools.partial):
+        owner = function.args[0] if function.args else owner
+        function = function.func
+    owner = function if isinstance(function, nn.Module) else getattr(function, "__self__", owner)
+    if modules := paths.get(id(owner)):
+        return f"{modules[-1].name}: {modules[-1].kind}".removeprefix(": "), modules
+    named = type(owner) if isinstance(owner, nn.Module) else function
+    return getattr(named, "__qualname__", type(function).__name__).replace(".<locals>", ""), ()
 
 
 def why_no_graph(tensor: torch.Tensor, known: list[Named]) -> str:

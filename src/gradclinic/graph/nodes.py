@@ -33,6 +33,7 @@ class Saved:
     nbytes: int = 0  # of the whole storage, all of which a saved view keeps alive
     requires_grad: bool = False
     alias: str = ""  # the user's name for this tensor, or for one whose memory it shares
+    frozen: bool = False  # that name is a frozen parameter's
 
 
 def walk(roots: Iterable[Any]) -> Iterator[Any]:

@@ -8,17 +8,20 @@ import re
 import subprocess
 import sys
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from gradclinic.graph.dot import to_dot
 from gradclinic.graph.fold import MAX_BOXES, Diagram, fold
-from gradclinic.graph.names import name_model, name_outputs, why_no_graph
+from gradclinic.graph.names import name_model, name_outputs, why_no_graph, without_prefix
 from gradclinic.graph.read import read_graph
+from gradclinic.graph.weights import read_weights
 from gradclinic.graph.words import count, summary, transcript
 
 LAYOUT_SECONDS = 30
+LEAST_SCALE = 0.8  # below this an SVG's text is too small to read
+LEAST_WIDTH = 480  # pixels, for any other image
 
 # Graphviz 14 crashes when it frees a label with an empty line, as torchviz's unnamed leaves have.
 _GRAPHVIZ = """
@@ -69,6 +72,7 @@ def draw(output: Any, model: Any = None, depth: int | None = None) -> Picture:
 
     `output` is a tensor; a tuple, list or dict of tensors; or a torchviz or graphviz graph.
     `model` names parameters and lets nodes fold into modules: a module, or a dict of modules and tensors.
+    If any of its weights is frozen or not reached, the picture lists which will get a gradient.
     `depth` is how many levels of modules and repeats to open. By default at most 60 boxes are drawn.
     """
     if depth is not None and (type(depth) is not int or depth < 0):
@@ -87,7 +91,12 @@ def draw(output: Any, model: Any = None, depth: int | None = None) -> Picture:
         )
     if all(named.tensor.grad_fn is None for named in outputs):
         raise ValueError(f"{outputs[0].name} has no graph to draw: {why_no_graph(outputs[0].tensor, known)}.")
-    return picture_of(fold(read_graph(outputs, known), depth))
+    prefix, known = without_prefix(known)
+    graph = read_graph(outputs, known)
+    weights = read_weights(graph, known)
+    if all(weight.fate == "reached" for weight in weights):
+        weights = ()
+    return picture_of(replace(fold(graph, depth), weights=weights, prefix=prefix))
 
 
 def picture_of(diagram: Diagram, changed: Collection[int] = ()) -> Picture:
@@ -96,9 +105,15 @@ def picture_of(diagram: Diagram, changed: Collection[int] = ()) -> Picture:
 
 
 def image_html(data: bytes, kind: str, alt: str) -> str:
-    """An image as a data URI, which an untrusted notebook still shows."""
+    """An image as a data URI, which an untrusted notebook still shows.
+
+    On a narrow page it shrinks only while it stays legible, and then scrolls sideways.
+    """
+    natural = re.match(rb'<svg width="([\d.]+)"', data)
+    least = round(float(natural[1]) * LEAST_SCALE) if natural else LEAST_WIDTH
     source = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
-    return f'<img src="{source}" alt="{html.escape(alt)}" style="max-width:100%;border-radius:6px">'
+    style = f"max-width:100%;min-width:{least}px;border-radius:6px"
+    return f'<div style="overflow:auto"><img src="{source}" alt="{html.escape(alt)}" style="{style}"/></div>'
 
 
 def _from_source(source: str) -> Picture:

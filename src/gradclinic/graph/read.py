@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
+from torch import nn
 
 from gradclinic import _torch
-from gradclinic.graph.names import Module, Named
+from gradclinic.graph.failures import failed_node, was_freed_earlier
+from gradclinic.graph.names import Module, Named, name_function
 from gradclinic.graph.nodes import Saved, saved_tensors, shape_of, storage_of, walk
 
 Edge = tuple[int, int]
@@ -27,8 +29,13 @@ class Node:
     saved: tuple[Saved, ...] = ()
     alias: str = ""  # the user's name for an op's result
     version: int = 0
-    modules: tuple[Module, ...] = ()
+    modules: tuple[Module, ...] = ()  # that hold a leaf, or an op's frozen weight or checkpointed code
     reach: int = 0  # bit i is set if backward from output i gets here
+    storage: int | None = None  # a leaf's memory
+    checkpoint: str = ""  # what a reentrant checkpoint will run again
+    reentrant: bool = False  # its backward may run another backward, over nodes that do not exist yet
+    failed_at: int | None = None  # for an output, the node at which its backward has raised
+    freed_earlier: bool = False  # by a backward before the one that raised
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,7 @@ def read_graph(outputs: Sequence[Named], known: Sequence[Named], cuts: Sequence[
     names = {id(named.tensor): named for named in reversed([*known, *outputs])}
     aliases = {named.tensor.grad_fn: named.name for named in reversed(known)}
     tensors = {place[node]: node.variable for node in order if _is_leaf(node)}
+    paths = {m.key: named.modules[: i + 1] for named in known[::-1] for i, m in enumerate(named.modules)}
     nodes = []
     for index, node in enumerate(order):
         if index in tensors:
@@ -79,18 +87,25 @@ def read_graph(outputs: Sequence[Named], known: Sequence[Named], cuts: Sequence[
         inputs = tuple(dict.fromkeys(place[child] for child, _ in node.next_functions if child is not None))
         name = node.name().removeprefix("torch::autograd::")
         shape = shapes[0] if len(shapes) == 1 else None
-        nodes.append(
-            Node("op", name, shape, key_of(node), inputs, saved_tensors(node), aliases.get(node, ""))
-        )
+        op = Node("op", name, shape, key_of(node), inputs, saved_tensors(node), aliases.get(node, ""))
+        if (function := _torch.checkpointed_function(node)) is not None:
+            checkpoint, modules = name_function(function, paths)
+            op = replace(op, checkpoint=checkpoint, modules=modules, reentrant=True)
+        nodes.append(replace(op, reentrant=True) if _is_foreign_function(node) else op)
 
     drawn = {id(tensor) for tensor in tensors.values()}
     for output in outputs:
         if output.tensor.grad_fn is not None:
             source = place[output.tensor.grad_fn]
-            nodes.append(Node("output", output.name, shape_of(output.tensor), inputs=(source,)))
+            failed_at = place.get(failed_node(output.tensor.grad_fn, order))
+            shape = shape_of(output.tensor)
+            nodes.append(Node("output", output.name, shape, inputs=(source,), failed_at=failed_at))
         elif id(output.tensor) not in drawn:
             tensors[len(nodes)] = output.tensor
             nodes.append(_tensor_node(output))
+
+    for node in walk(order[output.inputs[0]] for output in nodes if output.failed_at is not None):
+        nodes[place[node]] = replace(nodes[place[node]], freed_earlier=was_freed_earlier(node))
 
     memory = {storage_of(tensor)[0]: index for index, tensor in tensors.items() if tensor.requires_grad}
     memory |= dict(_saved_memory(nodes))
@@ -110,11 +125,18 @@ def _is_leaf(node: Any) -> bool:
     return type(node).__name__ == "AccumulateGrad"
 
 
+def _is_foreign_function(node: Any) -> bool:
+    """Whether this is a custom Function whose backward could do anything: it may be a checkpoint too."""
+    function = _torch.function_class(node)
+    return function is not None and function.__module__.partition(".")[0] not in ("torch", "gradclinic")
+
+
 def _tensor_node(named: Named) -> Node:
     tensor = named.tensor
     kind: Literal["leaf", "constant"] = "leaf" if tensor.requires_grad else "constant"
     version = _torch.tensor_version(tensor)
-    return Node(kind, named.name, shape_of(tensor), -id(tensor), version=version, modules=named.modules)
+    node = Node(kind, named.name, shape_of(tensor), -id(tensor), version=version, modules=named.modules)
+    return replace(node, storage=storage_of(tensor)[0])
 
 
 def _forward_order(roots: list[Any]) -> list[Any]:
@@ -169,7 +191,7 @@ def _cuts_by_memory(
 
 
 def _annotate(nodes: list[Node], known: list[Named]) -> tuple[Node, ...]:
-    """Add which outputs reach each node, and the user's name for each saved tensor."""
+    """Add which outputs reach each node, the user's name for each saved tensor, and which are frozen."""
     reach = [0] * len(nodes)
     for bit, index in enumerate(i for i, node in enumerate(nodes) if node.kind == "output"):
         reach[index] = 1 << bit
@@ -191,9 +213,14 @@ def _annotate(nodes: list[Node], known: list[Named]) -> tuple[Node, ...]:
         matches = [leaf.name for leaf in leaves if leaf and leaf.version == saved.current_version]
         return matches[0] if saved.state == "stale" and len(matches) == len(leaves) == 1 else ""
 
-    return tuple(
-        replace(
-            node, reach=bits, saved=tuple(replace(saved, alias=alias(node, saved)) for saved in node.saved)
-        )
-        for node, bits in zip(nodes, reach, strict=True)
-    )
+    parameters = [named for named in known if isinstance(named.tensor, nn.Parameter)]
+    frozen = {named.name: named.modules for named in parameters if not named.tensor.requires_grad}
+
+    def annotated(node: Node, bits: int) -> Node:
+        names = [alias(node, saved) for saved in node.saved]
+        saved = [replace(s, alias=n, frozen=n in frozen) for s, n in zip(node.saved, names, strict=True)]
+        # A frozen weight has no leaf, so only the op that saved it shows where its module ran.
+        modules = node.modules or next((frozen[name] for name in names if name in frozen), ())
+        return replace(node, reach=bits, saved=tuple(saved), modules=modules)
+
+    return tuple(map(annotated, nodes, reach))

@@ -1,13 +1,17 @@
 """Put a diagram into words: the text in each box, the alt text, and the whole picture as plain text."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradclinic.graph.fold import Box, Diagram
 from gradclinic.graph.nodes import Saved, State
+from gradclinic.graph.parts import Part
+from gradclinic.graph.roster import FATES, roster, tally
+from gradclinic.graph.weights import Fate
 
 MARKS: dict[State, str] = {"live": "●", "freed": "×", "stale": "▲", "packed": "□"}
 MAX_LISTED = 4  # saved tensors in a closed box, and twice as many in a node; more are only counted
+FAILED, FREED_EARLIER = "backward failed here", "freed by an earlier backward"
 
 _Rows = tuple[tuple[State, tuple[str, ...]], ...]
 
@@ -20,6 +24,7 @@ class Label:
     aside: str
     notes: tuple[str, ...]
     saved: _Rows
+    weights: tuple[tuple[Fate, str], ...] = ()  # how many of a closed box's weights have each fate
 
 
 def _label(box: Box, folded: bool) -> Label:
@@ -40,12 +45,23 @@ def _label(box: Box, folded: bool) -> Label:
     listed = saved if len(saved) <= limit else stale if len(stale) <= limit else []
     counts = Counter(each.state for each in saved) - Counter(each.state for each in listed)
     rows: _Rows = tuple((state, (f"{counts[state]:,} {state}",)) for state in MARKS if counts[state])
-    rows += tuple((each.state, _saved_lines(each)) for each in listed)
     part, result = box.part, [f"= {ops[-1].alias}"] if ops[-1].alias else []
+    # A box that is titled with a long name does not repeat it for its own weights.
+    own = f"{part.module.name}." if part.kind == "module" and part.module else ""
+    if own.count(".") > 3:
+        listed = [replace(each, alias=each.alias.removeprefix(own)) for each in listed]
+    rows += tuple((each.state, _saved_lines(each)) for each in listed)
     if part.kind == "op":
         place = [f"in {part.module.name}"] if folded and part.module and "." in part.module.name else []
         hidden = ["hides what it saved"] if ops[0].name.startswith(("CopySlices", "CppNode")) else []
+        if ops[0].checkpoint:
+            place, hidden = [f"checkpoint of {ops[0].checkpoint}"], ["hides the nodes inside it"]
         return Label(ops[0].name, _shape(ops[0].shape), (*result, *place, *hidden), rows)
+
+    if checkpoints := sum(bool(op.checkpoint) for op in ops):
+        result.append(count(checkpoints, "reentrant checkpoint"))
+    if not box.freed_earlier and any(op.freed_earlier for op in ops):
+        result.append(f"partly {FREED_EARLIER}")
 
     leaves = [node for node in box.nodes if node.kind == "leaf"]
     size = count(len(ops), "node") + (f", {count(len(leaves), 'leaf', 'leaves')}" if leaves else "")
@@ -70,7 +86,35 @@ def _label(box: Box, folded: bool) -> Label:
 def labels(diagram: Diagram) -> list[Label]:
     """The label of each box."""
     folded = any(box.part and box.part.kind != "op" for box in diagram.boxes)
-    return [_label(box, folded) for box in diagram.boxes]
+    held_by = defaultdict(list)
+    for weight in diagram.weights:
+        for module in weight.modules:
+            held_by[module.key].append(weight)
+    found = []
+    for box in diagram.boxes:
+        keys = _closed_modules(box.part) if box.part else set()
+        weights = list({weight for key in keys for weight in held_by[key]})
+        found.append(replace(_label(box, folded), weights=tuple(tally(weights).items())))
+    return found
+
+
+def _closed_modules(part: Part) -> set[int]:
+    """The keys of the outermost modules that are folded into this part."""
+    if part.kind == "module" and part.module:
+        return {part.module.key}
+    return {key for child in part.children for key in _closed_modules(child)}
+
+
+def remarks(diagram: Diagram) -> list[str]:
+    """What a reader needs to know of the names and weights in this picture."""
+    found = [f"Names leave out the prefix {diagram.prefix}"] if diagram.prefix else []
+    nodes = [node for box in diagram.boxes for node in box.nodes]
+    if diagram.weights and sum(node.kind in ("output", "constant") for node in nodes) > 1:
+        found.append("A weight counts as reached if any of the outputs reaches it.")
+    hiding = next((node.name for node in nodes if node.reentrant), None)
+    if hiding and any(weight.fate == "unseen" for weight in diagram.weights):
+        found.append(f"{hiding} may use weights out of sight.")
+    return found
 
 
 def summary(diagram: Diagram) -> str:
@@ -87,9 +131,21 @@ def summary(diagram: Diagram) -> str:
     sentences += [f"{node.name} has no graph." for node in nodes if node.kind == "constant"]
     sentences += dict.fromkeys(f"The graph is cut by {cut.op}." for cut in diagram.cuts)
     for box, text in zip(diagram.boxes, labels(diagram), strict=True):
+        faults = "; ".join(", ".join(lines) for state, lines in text.saved if state in ("freed", "stale"))
+        place = f"{text.title} ({faults})" if faults else text.title
         if box.stops:
-            faults = "; ".join(", ".join(lines) for state, lines in text.saved if state in ("freed", "stale"))
-            sentences.append(f"Backward from {listing(box.stops)} would fail at {text.title} ({faults}).")
+            sentences.append(f"Backward from {listing(box.stops)} would fail at {place}.")
+        if box.failed:
+            sentences.append(f"Backward from {listing(box.failed)} failed at {place}.")
+    if earlier := sum(node.freed_earlier for node in nodes):
+        sentences.append(f"An earlier backward had freed {earlier:,} of the nodes that it goes through.")
+    if diagram.weights:
+        sentences.append(f"Weights: {'; '.join(tally(diagram.weights).values())}.")
+    for fate, _, names in roster(diagram.weights):
+        if fate == "unreached":
+            sentences.append(
+                f"No gradient reaches {', '.join(names[:MAX_LISTED])}{' …' * (len(names) > MAX_LISTED)}."
+            )
     return " ".join(sentences)
 
 
@@ -101,13 +157,15 @@ def transcript(diagram: Diagram) -> str:
         inputs[target].append(str(source))
     for cut in diagram.cuts:
         inputs[cut.target].append(f"{cut.source} (cut by {cut.op})")
-    for index, text in enumerate(labels(diagram)):
-        saved = (f"{MARKS[state]} {', '.join(row)}" for state, row in text.saved)
+    for index, (box, text) in enumerate(zip(diagram.boxes, labels(diagram), strict=True)):
+        rows = [*text.notes, *(f"{FATES[fate][0]} {number}" for fate, number in text.weights)]
+        rows += [f"{MARKS[state]} {', '.join(row)}" for state, row in text.saved]
+        rows += [FREED_EARLIER] * (box.freed_earlier and box.part is not None) + [FAILED] * bool(box.failed)
         origin = f" <- {', '.join(inputs[index])}" if inputs[index] else ""
-        lines.append(
-            " | ".join([f"{index}: {text.title} {text.aside}".rstrip() + origin, *text.notes, *saved])
-        )
-    return "\n".join(lines)
+        lines.append(" | ".join([f"{index}: {text.title} {text.aside}".rstrip() + origin, *rows]))
+    for fate, heading, names in roster(diagram.weights):
+        lines.append(f"{FATES[fate][0]} {heading} | {', '.join(names)}")
+    return "\n".join(lines + remarks(diagram))
 
 
 def listing(names: tuple[str, ...] | list[str]) -> str:
@@ -125,6 +183,7 @@ def count(number: int, one: str, many: str = "") -> str:
 def _saved_lines(saved: Saved) -> tuple[str, ...]:
     named = saved.alias not in ("", saved.name)
     name = f"{saved.name} = {saved.alias}" if named else f"{saved.name} {_shape(saved.shape)}".rstrip()
+    name += " (frozen)" * saved.frozen
     if saved.state == "live":
         return (f"{name}, v{saved.saved_version}",)
     if saved.state == "stale" and saved.saved_version is not None:
