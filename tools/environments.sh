@@ -9,7 +9,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 nbval() { # PYTHON FOLDER
-  (cd "$2" && "$1" -m pytest -q -p no:cacheprovider --nbval --nbval-current-env --nbval-sanitize-with nbval.cfg .)
+  "$1" -m pytest -q --nbval "$2"
 }
 
 install() {
