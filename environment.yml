@@ -10,6 +10,7 @@ dependencies:
   - ipywidgets>=8.1
   - jupyterlab>=4.2
   - matplotlib-base>=3.9
+  - nbformat>=5.9
   - psutil>=6
   - pygraphviz>=2
   - nbval>=0.11

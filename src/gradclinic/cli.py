@@ -12,7 +12,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command == "lab":
         from gradclinic.workshop.lab import lab
 
-        return lab(args.directory, launch=not args.no_launch)
+        return lab(args.directory, launch=not args.no_launch, blank=args.blank)
     if args.command == "doctor":
         from gradclinic.workshop.doctor import doctor
 
@@ -31,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
 
     lab = commands.add_parser("lab", help="copy the lessons to a folder and open JupyterLab")
     lab.add_argument("directory", nargs="?", type=Path, metavar="DIR", help="edited files there are kept")
+    lab.add_argument("--blank", action="store_true", help="clear the outputs of the copies, for a class")
     lab.add_argument("--no-launch", action="store_true", help="only copy the lessons")
 
     commands.add_parser("doctor", help="check that this machine is ready for the workshop")

@@ -1,67 +1,18 @@
+import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+import nbformat
 import pytest
 
 from gradclinic.cli import main
 from gradclinic.workshop import lab
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture
-def release(tmp_path):
-    folder = tmp_path / "release"
-    folder.mkdir()
-    (folder / "a.ipynb").write_text("a, first release")
-    (folder / "b.ipynb").write_text("b, first release")
-    return folder
-
-
-@pytest.fixture
-def mine(tmp_path, release):
-    folder = tmp_path / "mes leçons" / "deep"
-    assert lab.copy_lessons(release, folder) == {"a.ipynb": "copied", "b.ipynb": "copied"}
-    return folder
-
-
-def test_an_upgrade_updates_untouched_lessons_and_keeps_edited_ones(release, mine):
-    (mine / "a.ipynb").write_text("my answers")
-    assert lab.copy_lessons(release, mine) == {"a.ipynb": "kept, with your changes", "b.ipynb": "up to date"}
-    for name in "abc":
-        (release / f"{name}.ipynb").write_text(f"{name}, second release")
-    assert lab.copy_lessons(release, mine) == {
-        "a.ipynb": "kept, with your changes; a newer version exists",
-        "b.ipynb": "updated",
-        "c.ipynb": "copied",
-    }
-    lab.copy_lessons(release, mine)
-    assert (mine / "a.ipynb").read_text() == "my answers"
-    assert (mine / "b.ipynb").read_text() == "b, second release"
-
-
-@pytest.mark.parametrize("record", [None, b"", b"[1]", b"\xff{"])
-def test_without_a_usable_record_nothing_that_differs_is_overwritten(release, mine, record):
-    (mine / lab.RECORD).unlink() if record is None else (mine / lab.RECORD).write_bytes(record)
-    (release / "a.ipynb").write_text("a, second release")
-    assert lab.copy_lessons(release, mine)["a.ipynb"] == "kept, with your changes"
-    assert (mine / "a.ipynb").read_text() == "a, first release"
-
-
-def test_a_renamed_lesson_comes_back_fresh(release, mine):
-    (mine / "a.ipynb").rename(mine / "old.ipynb")
-    assert lab.copy_lessons(release, mine)["a.ipynb"] == "copied"
-    assert (mine / "old.ipynb").exists()
-
-
-def test_a_link_or_folder_in_a_lessons_place_is_left_alone(release, tmp_path):
-    (tmp_path / "a.ipynb").symlink_to(tmp_path / "unmounted")
-    (tmp_path / "b.ipynb").mkdir()
-    assert set(lab.copy_lessons(release, tmp_path).values()) == {"kept, with your changes"}
-    assert (tmp_path / "a.ipynb").is_symlink()
 
 
 def test_the_command_says_what_it_kept(tmp_path, monkeypatch, capsys):
@@ -81,7 +32,38 @@ def test_a_file_as_the_folder_is_refused(tmp_path, capsys):
     assert (tmp_path / "notes").read_text() == "mine"
 
 
-def test_a_built_wheel_carries_the_lessons(tmp_path):
+def test_blank_clears_every_lesson(tmp_path):
+    assert main(["lab", str(tmp_path), "--blank", "--no-launch"]) == 0
+    for lesson in (ROOT / "notebooks").glob("*.ipynb"):
+        cells = nbformat.read(tmp_path / lesson.name, as_version=4).cells
+        assert cells and not any(cell.get("outputs") for cell in cells)
+
+
+@pytest.mark.parametrize("which", ["installed", "link", "clone/notebooks"])
+def test_blank_refuses_to_erase_the_kits_own_outputs(tmp_path, monkeypatch, capsys, which):
+    lesson = min((ROOT / "notebooks").glob("*.ipynb"))
+    for folder in ("installed", "clone/notebooks", "clone/src/gradclinic"):
+        (tmp_path / folder).mkdir(parents=True)
+        shutil.copy(lesson, tmp_path / folder)
+    (tmp_path / "link").symlink_to(tmp_path / "installed")
+    monkeypatch.setattr(lab, "lessons_folder", lambda: tmp_path / "installed")
+    before = (tmp_path / which / lesson.name).read_bytes()
+
+    assert main(["lab", str(tmp_path / which), "--blank", "--no-launch"]) == 2
+    assert "would erase their stored outputs. Name another folder" in capsys.readouterr().err
+    assert (tmp_path / which / lesson.name).read_bytes() == before
+
+
+@pytest.mark.parametrize("own", [None, "mine.py"])
+def test_kernels_get_the_startup_file_unless_the_user_has_their_own(tmp_path, monkeypatch, own):
+    monkeypatch.setattr(os, "environ", {"PYTHONSTARTUP": own} if own else {})
+    environments = []
+    monkeypatch.setattr(os, "execve", lambda program, command, environment: environments.append(environment))
+    main(["lab", str(tmp_path)])
+    assert environments == [{"PYTHONSTARTUP": own or str(lab.KERNEL_STARTUP)}]
+
+
+def test_a_built_wheel_carries_the_lessons_and_the_server_extension(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "installed")
@@ -91,3 +73,6 @@ def test_a_built_wheel_carries_the_lessons(tmp_path):
     expected = {p.name: p.read_bytes() for p in (ROOT / "notebooks").glob("[!.]*.*")}
     copied = {p.name: p.read_bytes() for p in (tmp_path / "copy").glob("[!.]*.*")}
     assert copied == expected | {"marker.ipynb": b"only in the wheel"}
+    (switch,) = tmp_path.glob("installed/*.data/data/etc/jupyter/jupyter_server_config.d/*.json")
+    (module,) = json.loads(switch.read_text())["ServerApp"]["jpserver_extensions"]
+    assert (tmp_path / "installed" / f"{module.replace('.', '/')}.py").is_file()

@@ -1,0 +1,74 @@
+"""Keep a learner's copies of the lessons up to date, and never replace one that they have changed."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from gradclinic.workshop.blank import without_outputs
+
+# {file name: SHA-256 of the version that was copied}. It tells an old lesson from an edited one.
+RECORD = ".gradclinic-lessons.json"
+# The lessons, the pages that they link to, and what `pytest --nbval` needs.
+PATTERNS = ("*.ipynb", "*.md", "conftest.py", "nbval.cfg")
+
+
+def copy_lessons(source: Path, folder: Path, blank: bool = False) -> dict[str, str]:
+    """Add or update the lessons in `folder`, except edited ones. Returns what became of each file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    record, results = _read_record(folder / RECORD), {}
+    for original in (path for pattern in PATTERNS for path in sorted(source.glob(pattern))):
+        results[original.name] = _copy(original, folder / original.name, blank, record)
+    _write(folder / RECORD, json.dumps(record, indent=1).encode())
+    return results
+
+
+def _copy(original: Path, target: Path, blank: bool, record: dict[str, str]) -> str:
+    """Bring one file up to date if that loses nothing, note it in `record`, and say what was done."""
+    full = original.read_bytes()
+    cleared = without_outputs(full) if original.suffix == ".ipynb" else full
+    wanted = cleared if blank else full
+    this_release = (_digest(full), _digest(cleared))
+    copied = record.get(target.name)
+    present = _digest(target.read_bytes()) if target.is_file() else None
+    untouched = present is not None and present in (copied, *this_release) and not target.is_symlink()
+
+    if present == _digest(wanted):
+        result = "up to date"
+    elif not os.path.lexists(target):
+        result = "copied"
+    elif not untouched:
+        newer = "" if copied in (None, *this_release) else "; a newer version exists"
+        return f"kept, with your changes{newer}"
+    elif present in this_release:
+        result = "outputs cleared" if blank else "outputs restored"
+    else:
+        result = "updated"
+
+    if result != "up to date":
+        _write(target, wanted)
+    record[target.name] = _digest(wanted)
+    return result
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _read_record(path: Path) -> dict[str, str]:
+    """Without a readable record, every file that differs counts as edited."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return record if isinstance(record, dict) else {}
+
+
+def _write(path: Path, content: bytes) -> None:
+    """All or nothing: half a lesson would be kept as an edit ever after."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
