@@ -1,14 +1,6 @@
 """The lessons as a learner meets them: in JupyterLab, started by `gradclinic lab`, in Chromium."""
 
-import contextlib
 import functools
-import json
-import os
-import secrets
-import socket
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -16,92 +8,8 @@ import pytest
 pytestmark = pytest.mark.browser
 
 LESSONS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
-RUN_SECONDS = 300
 SLIDER_IS_AT_ITS_END = """panel => Number(panel.querySelector('.widget-readout').innerText)
     === Number(panel.querySelector('.noUi-handle').ariaValueMax)"""
-SETTINGS = {
-    # Keep every cell in the page, not only those in view.
-    "notebook-extension/tracker": {"windowingMode": "none"},
-    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-    "apputils-extension/themes": {"adaptive-theme": True},
-}
-
-
-@pytest.fixture(scope="module")
-def lab(tmp_path_factory):
-    """The address and token of a JupyterLab on loopback, with a copy of the lessons and its own settings."""
-    home = tmp_path_factory.mktemp("lab")
-    for plugin, values in SETTINGS.items():
-        path = home / "JUPYTERLAB_SETTINGS_DIR" / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(values))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    token = secrets.token_hex()
-    config = {
-        "ServerApp": {"ip": "127.0.0.1", "port": port, "port_retries": 0, "open_browser": False},
-        "IdentityProvider": {"token": token},
-        "LabApp": {
-            "open_browser": False,
-            "expose_app_in_browser": True,
-            "news_url": None,
-            "extension_manager": "readonly",
-            "check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
-        },
-    }
-    (home / "JUPYTER_CONFIG_DIR").mkdir()
-    (home / "JUPYTER_CONFIG_DIR" / "jupyter_server_config.json").write_text(json.dumps(config))
-    folders = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
-    folders += ["JUPYTERLAB_SETTINGS_DIR", "JUPYTERLAB_WORKSPACES_DIR"]
-    environment = os.environ | {name: str(home / name) for name in folders}
-    command = [sys.executable, "-m", "gradclinic", "lab", str(home / "lessons")]
-    with open(home / "log", "w") as log:
-        server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
-    try:
-        deadline = time.monotonic() + 120
-        while "is running at" not in (home / "log").read_text():
-            assert server.poll() is None and time.monotonic() < deadline, (home / "log").read_text()
-            time.sleep(0.2)
-        yield f"http://127.0.0.1:{port}", token
-    finally:
-        server.terminate()
-        server.wait(60)
-
-
-@contextlib.contextmanager
-def opened(browser, lab, path, theme="light"):
-    """A page that shows one notebook, whose kernel is shut down afterwards."""
-    address, token = lab
-    context = browser.new_context(viewport={"width": 1366, "height": 1400}, color_scheme=theme)
-    context.set_default_timeout(60_000)
-    page = context.new_page()
-    try:
-        page.goto(f"{address}{path}?token={token}{'&reset' if 'tree' in path else ''}")
-        page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
-        )
-        yield page
-    finally:
-        page.goto("about:blank")
-        headers = {"Authorization": f"token {token}"}
-        for session in context.request.get(f"{address}/api/sessions", headers=headers).json():
-            context.request.delete(f"{address}/api/sessions/{session['id']}", headers=headers)
-        context.close()
-
-
-def run_all(page):
-    page.evaluate("""() => void (async () => {
-        await jupyterapp.commands.execute('notebook:clear-all-cell-outputs');
-        // This returns at the first error, even an announced one that the kernel goes on from.
-        await jupyterapp.commands.execute('notebook:run-all-cells');
-        await jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestExecute({code: ''}).done;
-        window.ran = true;
-    })()""")
-    page.wait_for_function("window.ran", timeout=RUN_SECONDS * 1000, polling=250)
-
-
-def cells_of(page):
-    return page.evaluate("jupyterapp.shell.currentWidget.model.toJSON().cells")
 
 
 def calls(cells, *names):
@@ -129,16 +37,16 @@ def flaws(page):
     }""")
 
 
-def test_the_lab_opens_at_the_first_lesson(browser, lab):
-    with opened(browser, lab, "/") as page:
+def test_the_lab_opens_at_the_first_lesson(lab, opened):
+    with opened(lab, "/") as page:
         assert page.evaluate("jupyterapp.shell.currentWidget.context.path") == "00_start_here.ipynb"
 
 
 @pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.stem)
-def test_an_untrusted_lesson_shows_its_stored_pictures(browser, lab, lesson, screenshot):
+def test_an_untrusted_lesson_shows_its_stored_pictures(lab, opened, cells_of, lesson, screenshot):
     from playwright.sync_api import expect
 
-    with opened(browser, lab, f"/lab/tree/{lesson.name}", "dark") as page:
+    with opened(lab, f"/lab/tree/{lesson.name}", "dark") as page:
         stored = [cell for cell in cells_of(page) if cell.get("outputs")]
         assert not any(cell["metadata"].get("trusted") for cell in stored)
         pages = ["".join(o.get("data", {}).get("text/html", "")) for c in stored for o in c["outputs"]]
@@ -152,8 +60,8 @@ def test_an_untrusted_lesson_shows_its_stored_pictures(browser, lab, lesson, scr
 
 
 @pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.stem)
-def test_run_all_gets_through_and_every_widget_responds(browser, lab, lesson, screenshot):
-    with opened(browser, lab, f"/lab/tree/{lesson.name}") as page:
+def test_run_all_gets_through_and_every_widget_responds(lab, opened, run_all, cells_of, lesson, screenshot):
+    with opened(lab, f"/lab/tree/{lesson.name}") as page:
         run_all(page)
         cells = [cell for cell in cells_of(page) if cell["cell_type"] == "code"]
         for cell in cells:
