@@ -6,7 +6,6 @@ CONDA ?= micromamba
 BIN := .venv/bin
 # Two files at a time. A notebook's cells must stay in one worker.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
-NBVAL := --nbval --nbval-current-env --nbval-sanitize-with notebooks/nbval.cfg
 
 .PHONY: help lab test lint test-units test-lessons test-browser refresh site slides
 .PHONY: test-install test-conda test-binder test-releases benchmarks
@@ -28,9 +27,9 @@ test-units: .venv/.test ## the library's tests, and the checks on exercises and 
 	$(PYTEST)
 
 test-lessons: .venv/.test ## run the lessons and compare with their stored outputs
-	$(PYTEST) $(NBVAL) notebooks
+	$(PYTEST) --nbval notebooks
 
-test-browser: .venv/.browser site ## in Chromium: run the lessons, move their widgets, search the site
+test-browser: .venv/.browser site slides ## in Chromium: run the lessons, search the site, page through the decks
 	$(BIN)/pytest -m browser tests/browser
 
 refresh: .venv/.test ## run the lessons and store clean outputs
@@ -41,9 +40,9 @@ site: .venv/.site ## build the lessons and docs into build/site
 	cp -R docs notebooks build/site-source && cp README.md build/site-source/index.md
 	$(BIN)/sphinx-build -q -W -c tools/site -d build/site-source/.doctrees build/site-source build/site
 
-slides: .venv/.test ## build a slide deck from each lesson into build/slides
-	$(BIN)/jupyter nbconvert --to slides --output-dir build/slides --SlidesExporter.reveal_scroll=True \
-		--SlidesExporter.reveal_width=1600 --SlidesExporter.reveal_height=1100 notebooks/*.ipynb
+slides: .venv/.site ## build a slide deck from each lesson into build/slides
+	rm -rf build/slides
+	$(BIN)/python tools/slides/build.py notebooks build/slides
 
 test-install: ## install from a wheel and from a git URL; run the copied lessons under nbval
 	PYTHON=$(PYTHON) TORCH_PIP_ARGS='$(TORCH_PIP_ARGS)' tools/environments.sh install

@@ -1,0 +1,118 @@
+// Deal a lesson's cells onto slides, and deal them again whenever a fold opens or closes.
+//
+// The unit is a block: a paragraph, a table, a cell's code, one output, or the summary of a fold.
+// What a fold holds becomes blocks too, so that it can run on over further slides.
+// A passage is the blocks from one cell that begins a slide up to the next such cell.
+
+// These are better not left behind at the foot of a slide: a heading, and code that has an output.
+const INTRODUCTION = "h1, h2, h3, h4, pre.code:has(+ :is(.printed, .error, .shown, details))";
+
+// A block is shown only while all of its `folds`, the <details> that it was in, are open.
+function blocksIn(parent, folds, spareSlide) {
+  const nodes = [...parent.childNodes].filter((node) => node instanceof Element || node.data.trim());
+  return nodes.flatMap((node) => {
+    if (node.nodeName === "SUMMARY" || node instanceof Comment) return [];
+    const inside = node.nodeName === "DETAILS" ? blocksIn(node, [...folds, node], spareSlide) : [];
+    const introduces = node instanceof Element && node.matches(INTRODUCTION);
+    const whole = document.createElement("div");
+    if (folds.length) whole.className = "unfolded";
+    whole.append(node);
+    const pieces = cut(whole, spareSlide).map((element) => ({ element, folds, introduces }));
+    return [...pieces, ...inside];
+  });
+}
+
+function readPassages() {
+  const spareSlide = new Slide();
+  const passages = [];
+  for (const cell of document.getElementById("cells").children) {
+    const previous = passages.at(-1);
+    const continues =
+      cell.dataset.slideType === "fragment" ||
+      cell.firstElementChild?.matches("details") || // a hint belongs with its question
+      previous?.blocks.every((block) => block.introduces); // a heading needs something under it
+    if (!previous || !continues) passages.push({ blocks: [], sections: [] });
+    passages.at(-1).blocks.push(...blocksIn(cell, [], spareSlide));
+  }
+  return passages;
+}
+
+const elementsOf = (blocks) => blocks.map((block) => block.element);
+const leadsOn = (block) => block.introduces || block.element.firstElementChild?.matches("details[open]");
+
+// The blocks, as one pile for each slide.
+function deal(blocks) {
+  const spareSlide = new Slide();
+  const fitTogether = (pile, smallestZoom) =>
+    spareSlide.fit(elementsOf(pile), smallestZoom) && spareSlide.illegiblePictures().length === 0;
+  const piles = [[]];
+  for (const block of blocks) {
+    const pile = piles.at(-1);
+    if (fitTogether([...pile, block], SHARED_ZOOM)) {
+      pile.push(block);
+      continue;
+    }
+    // Begin a new slide, and bring along as much of what introduces this block as fits.
+    const next = [block];
+    while (pile.length && leadsOn(pile.at(-1)) && fitTogether([pile.at(-1), ...next], ALONE_ZOOM)) {
+      next.unshift(pile.pop());
+    }
+    piles.push(next);
+  }
+  return piles.filter((pile) => pile.length);
+}
+
+function layOut(passage) {
+  const shown = passage.blocks.filter((block) => block.folds.every((fold) => fold.open));
+  passage.sections = deal(shown).map((pile) => {
+    const slide = new Slide();
+    slide.fit(elementsOf(pile), 0.1); // what could not be cut shrinks as far as it must
+    return slide.section;
+  });
+  workbench.replaceChildren();
+}
+
+// Put the slides into the deck, and write on each where in the lesson it is.
+function assemble(passages) {
+  const sections = passages.flatMap((passage) => passage.sections);
+  let topic = "";
+  sections.forEach((section, index) => {
+    const heading = section.querySelector("h2");
+    section.querySelector(".topic").textContent = document.title + (heading ? "" : topic);
+    section.querySelector(".number").textContent = `${index + 1} / ${sections.length}`;
+    if (heading) topic = ` · ${heading.textContent}`;
+  });
+  document.querySelector(".slides").replaceChildren(...sections);
+}
+
+function onToggle(fold, passages) {
+  const passage = passages.find(({ sections }) => sections.some((section) => section.contains(fold)));
+  layOut(passage);
+  assemble(passages);
+  Reveal.sync();
+  // Go to the start of what the fold holds, or to its summary if it has closed.
+  const firstInside = fold.open && passage.blocks.find((block) => block.folds.includes(fold))?.element;
+  Reveal.slide(Reveal.getIndices((firstInside || fold).closest("section")).h);
+  fold.querySelector("summary")?.focus(); // moving the fold took the keyboard's focus from it
+}
+
+// By "load" the pictures have their sizes.
+window.addEventListener("load", async () => {
+  const passages = readPassages();
+  passages.forEach(layOut);
+  assemble(passages);
+  await Reveal.initialize({
+    width: 1280,
+    height: 720,
+    margin: 0,
+    maxScale: 8,
+    center: false,
+    hash: true,
+    hashOneBasedIndex: true,
+    transition: "none",
+    controlsTutorial: false,
+    scrollActivationWidth: null, // reveal's view for phones would rearrange the slides
+  });
+  // "toggle" does not bubble, so it is caught on its way down.
+  document.addEventListener("toggle", (event) => onToggle(event.target, passages), { capture: true });
+});
