@@ -2,18 +2,28 @@
 
 import json
 import re
+import sys
 from pathlib import Path
+
+from docutils import nodes
+
+sys.path.insert(0, str(Path(__file__).parent))
+from known_errors import known_errors
 
 project = html_title = "Autograd Clinic"
 copyright = "2026 The Autograd Clinic developers"
 extensions = ["myst_nb"]
 html_theme = "furo"
 html_static_path = ["static"]
-html_js_files = ["pasted-errors.js"]
 html_css_files = ["site.css"]
 myst_heading_anchors = 3
 nb_execution_mode = "off"  # the stored outputs are the tested ones
 nb_render_error_lexer = "myst-ansi"
+# The two labels of the fold around an output whose cell is tagged hide-output.
+nb_code_prompt_show = "Show the output"
+nb_code_prompt_hide = "Hide the output"
+
+LINK_TO_A_SOURCE = re.compile(r'(<a [^>]*href="[\w-]+)\.(?:ipynb|md)(?=[#"])')
 
 CONTENTS = """
 ```{toctree}
@@ -37,14 +47,21 @@ def add_contents(app, page, source):
         source[0] += CONTENTS
 
 
-def lesson_of_each_error(source_folder):
-    """{error text: page}, from the table in the first lesson."""
-    text = (Path(source_folder) / "notebooks/00_start_here.ipynb").read_text()
-    rows = re.findall(r'"\| (`.*?) \|.*\((\w+)\.ipynb\) \|', text)
-    quoted = ((code, page) for errors, page in rows for code in errors.split("`")[1::2])
-    return {code: f"notebooks/{page}" for code, page in quoted if " " in code}
+def point_html_links_at_pages(app, doctree, page):
+    """Sphinx resolves the links in Markdown, but not those in raw HTML, such as a stored report's."""
+    for node in doctree.findall(nodes.raw):
+        node[:] = [nodes.Text(LINK_TO_A_SOURCE.sub(r"\1.html", node.astext()))]
+
+
+def add_error_search(app, page, template, context, doctree):
+    if page == "search":
+        errors = json.dumps(known_errors(Path(app.srcdir) / "notebooks"))
+        # A "<" could end the script early.
+        app.add_js_file(None, body=f"const KNOWN_ERRORS = {errors};".replace("<", r"\u003c"))
+        app.add_js_file("pasted-errors.js")
 
 
 def setup(app):
-    app.add_js_file(None, body=f"const LESSON_OF = {json.dumps(lesson_of_each_error(app.srcdir))};")
     app.connect("source-read", add_contents)
+    app.connect("doctree-resolved", point_html_links_at_pages)
+    app.connect("html-page-context", add_error_search)
