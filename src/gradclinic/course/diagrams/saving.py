@@ -29,7 +29,7 @@ def _forward(sheet: Sheet) -> None:
     sheet.text(MARGIN, 108, "`y = h.sin()`")
     node = sheet.box(CENTRE, 76, 210, 64, NODE)
     sheet.text(CENTRE, 92, "*SinBackward0*", centred=True)
-    sheet.box(CENTRE, 107, 194, 25, LIVE, "saved: `h`, at version 0")
+    sheet.box(CENTRE, 107, 194, 25, LIVE, "● saved: `h`, at version 0")
     tensor = sheet.box(594, 76, 140, 64, TENSOR, "*the tensor* `h`", "its values", "its version: 0")
 
     sheet.arrow((112, 108), node.left)
@@ -42,16 +42,16 @@ def _forward(sheet: Sheet) -> None:
 
 def _backward(sheet: Sheet) -> None:
     sheet.text(MARGIN, 198, "*2. Backward needs it to be still there, at that version*")
-    live = sheet.box(CENTRE, 218, 210, 52, LIVE, "*live*", "saved at v0, and `h` is at v0")
+    live = sheet.box(CENTRE, 218, 210, 52, LIVE, "*● live*", "saved at v0, and `h` is at v0")
     edge, _ = live.right
     sheet.arrow((edge, 232), (edge + 26, 232), (edge + 26, 256), (edge, 256))
     sheet.text(edge + 34, 244, "`backward(retain_graph=True)`", "reads it and keeps it")
 
-    freed = sheet.box(LEFT, 356, 240, 52, GONE, "*freed*", "the normal end, to save memory")
+    freed = sheet.box(LEFT, 356, 240, 52, GONE, "*× freed*", "the normal end, to save memory")
     sheet.arrow((CENTRE - 30, 270), (CENTRE - 30, 292), (LEFT, 292), freed.top)
     sheet.text(LEFT + 10, 323, "`backward()`", "reads it, then frees it")
 
-    stale = sheet.box(RIGHT, 356, 240, 52, STALE, "*stale*", "saved at v0, but `h` is now at v1")
+    stale = sheet.box(RIGHT, 356, 240, 52, STALE, "*▲ stale*", "saved at v0, but `h` is now at v1")
     sheet.arrow((CENTRE + 30, 270), (CENTRE + 30, 292), (RIGHT, 292), stale.top)
     sheet.text(RIGHT + 10, 323, "`h.add_(1)`", "or another in-place write")
 

@@ -111,7 +111,7 @@ class Sheet:
         )
         body = head + "".join(self._shapes)
         return Diagram(
-            f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="{FONT}">{body}</svg>', alt
+            f'<svg {size} xmlns="http://www.w3.org/2000/svg" font-family="{FONT}">{body}</svg>', alt
         )
 
 
