@@ -4,8 +4,9 @@
 // What a fold holds becomes blocks too, so that it can run on over further slides.
 // A passage is the blocks from one cell that begins a slide up to the next such cell.
 
+const HEADING = "h1, h2, h3, h4";
 // These are better not left behind at the foot of a slide: a heading, and code that has an output.
-const INTRODUCTION = "h1, h2, h3, h4, pre.code:has(+ :is(.printed, .error, .shown, details))";
+const INTRODUCTION = `${HEADING}, pre.code:has(+ :is(.printed, .error, .shown, details))`;
 
 // A block is shown only while all of its `folds`, the <details> that it was in, are open.
 function blocksIn(parent, folds, spareSlide) {
@@ -22,16 +23,22 @@ function blocksIn(parent, folds, spareSlide) {
   });
 }
 
+// Whether a cell carries on from the blocks above it, and so shares their slide if there is room.
+function continues(cell, above) {
+  if (cell.dataset.slideType === "fragment") return true;
+  if (cell.firstElementChild?.matches("details")) return true; // a hint belongs with its question
+  if (above.every((block) => block.introduces)) return true; // a heading needs something under it
+  // Text that leads to no code is a remark on what is above. Next to a folded answer it might give that away.
+  const leadsToCode = cell.nextElementSibling?.dataset.slideType === "fragment";
+  const isRemark = !leadsToCode && !cell.querySelector(HEADING);
+  return isRemark && above.at(-1).folds.length === 0;
+}
+
 function readPassages() {
   const spareSlide = new Slide();
   const passages = [];
   for (const cell of document.getElementById("cells").children) {
-    const previous = passages.at(-1);
-    const continues =
-      cell.dataset.slideType === "fragment" ||
-      cell.firstElementChild?.matches("details") || // a hint belongs with its question
-      previous?.blocks.every((block) => block.introduces); // a heading needs something under it
-    if (!previous || !continues) passages.push({ blocks: [], sections: [] });
+    if (!passages.length || !continues(cell, passages.at(-1).blocks)) passages.push({ blocks: [] });
     passages.at(-1).blocks.push(...blocksIn(cell, [], spareSlide));
   }
   return passages;
