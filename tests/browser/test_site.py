@@ -88,7 +88,8 @@ TRACEBACK = """[rank3]: Traceback (most recent call last):
 UNREADABLE = """() => {
   for (const fold of document.querySelectorAll("details")) fold.open = true;
   const faults = [];
-  if (document.documentElement.scrollWidth > innerWidth) faults.push("the page scrolls sideways");
+  const column = document.querySelector(".main > .content"); // in this theme it scrolls, not the window
+  if (column.scrollWidth > innerWidth) faults.push("the page scrolls sideways");
   for (const picture of document.querySelectorAll('article img[src^="data:image/svg"]')) {
     if (picture.width < 0.75 * picture.naturalWidth) faults.push(`too small: ${picture.alt}`);
   }

@@ -17,6 +17,7 @@ html_theme = "furo"
 html_static_path = ["static"]
 html_css_files = ["site.css"]
 myst_heading_anchors = 3
+highlight_language = "none"  # a fence that names no language holds a message, not Python
 nb_execution_mode = "off"  # the stored outputs are the tested ones
 nb_render_error_lexer = "myst-ansi"
 # The two labels of the fold around an output whose cell is tagged hide-output.
