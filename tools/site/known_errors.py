@@ -32,7 +32,8 @@ def messages_in(notebook):
     yield from quoted_in(FENCE.sub("", opening), min_words=4)
     for cell in notebook.cells:
         for output in cell.get("outputs", []):
-            if output.output_type == "error":
+            # A word or two, such as a KeyError's key, would match searches that have nothing to do with it.
+            if output.output_type == "error" and len(output.evalue.split()) > 2:
                 yield ERROR_NAME.sub("", output.evalue)
 
 
