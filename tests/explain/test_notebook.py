@@ -1,5 +1,6 @@
 """The magics in a real kernel, and how a report is shown."""
 
+import re
 from html.parser import HTMLParser
 
 import nbclient
@@ -105,7 +106,7 @@ def test_the_users_text_stays_text_and_only_tags_that_an_untrusted_notebook_keep
             text.append(data)
 
     Reader().feed(report._repr_html_())
-    assert tags <= {"div", "b", "p", "table", "tr", "td", "code", "span"}
+    assert tags <= {"div", "b", "p", "code", "span"}
     assert "".join(text).count(nasty) == 5 and not any(part.count("$") > 1 for part in text)
 
 
@@ -123,3 +124,22 @@ def test_a_long_line_puts_its_label_below_and_a_repeated_line_is_not_repeated():
         "Fix: This.",
         "Lesson: 03_inplace_version",
     ]
+
+
+@pytest.mark.parametrize(
+    ("lessons", "link"),
+    [
+        (".", "02_graph_freed.ipynb"),
+        ('my "course"', "my%20%22course%22/02_graph_freed.ipynb"),
+        (".old", None),
+    ],
+)
+@pytest.mark.parametrize("in_jupyter", [False, True])
+def test_the_lesson_is_a_link_only_where_one_leads_to_it(tmp_path, monkeypatch, lessons, link, in_jupyter):
+    (tmp_path / lessons).mkdir(exist_ok=True)
+    (tmp_path / lessons / "02_graph_freed.ipynb").touch()
+    monkeypatch.setenv("JPY_SESSION_NAME", str(tmp_path / "mine.ipynb") if in_jupyter else "")
+    monkeypatch.chdir(tmp_path / lessons if in_jupyter else tmp_path)
+    html = Report(findings=[Finding("graph_freed", "Why", "This.")])._repr_html_()
+    assert re.findall('href="(.*?)"', html) == ([link] if link else [])
+    assert ("gradclinic lab" in html) == (link is None)

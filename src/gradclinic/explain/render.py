@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 from gradclinic.explain.sites import is_cell
 
@@ -17,8 +19,10 @@ _SOURCE_WIDTH = 64
 
 # Inline styles survive in an untrusted notebook; translucent colours suit light and dark themes alike.
 _BOX = "border-left:4px solid #d9822b;padding:4px 12px;margin:6px 0;line-height:1.5"
-_TABLE = "margin:6px 0;table-layout:auto;font-size:inherit;color:inherit"
-_CELL_STYLE = "text-align:left;vertical-align:top;padding:3px 10px"
+_WRAP = "word-wrap:break-word"
+# A row's three parts stand side by side where there is room, and under each other on a phone.
+_ROW = "display:flex;flex-wrap:wrap;align-items:baseline;padding:3px 6px"
+_PART = "box-sizing:border-box;max-width:100%;padding-right:12px"
 _CODE = "font-family:monospace;background:none;color:inherit;padding:0;white-space:pre-wrap"
 
 
@@ -29,7 +33,7 @@ def text(report: Report) -> str:
 
 def html(report: Report) -> str:
     blocks = [_finding_html(finding, report.cell) for finding in report.findings] or [f"<p>{CLEAN}</p>"]
-    return "\n".join(blocks + [f"<p>Note: {_prose(note)}</p>" for note in report.notes])
+    return "\n".join(blocks + [f'<p style="{_WRAP}">Note: {_prose(note)}</p>' for note in report.notes])
 
 
 def _place(span: Span, cell: str | None) -> str:
@@ -72,21 +76,40 @@ def _finding_text(finding: Finding, cell: str | None) -> str:
 
 
 def _finding_html(finding: Finding, cell: str | None) -> str:
-    rows = []
-    for place, source, span in _rows(finding, cell):
+    rows = _rows(finding, cell)
+    # Every row gets the same widths, so that the parts line up as columns. A letter is about 0.6 em wide.
+    left = max((len(place) for place, _, _ in rows), default=0) * 0.5 + 1.5
+    middle = min(max((len(source) for _, source, _ in rows), default=0), _SOURCE_WIDTH) * 0.6 + 1.5
+    lines = ""
+    for place, source, span in rows:
         cause = span.role == "cause"
-        rows.append(
-            f'<tr style="background:{"rgba(217,130,43,0.18)" if cause else "transparent"}">'
-            f'<td style="{_CELL_STYLE};white-space:nowrap">{_literal(place)}</td>'
-            f'<td style="{_CELL_STYLE}"><code style="{_CODE}">{escape(source)}</code></td>'
-            f'<td style="{_CELL_STYLE}">{"<b>cause:</b> " * cause}{_prose(span.label)}</td></tr>'
+        label = "<b>cause:</b> " * cause + _prose(span.label)
+        lines += (
+            f'<div style="{_ROW};background:{"rgba(217,130,43,0.18)" if cause else "transparent"}">'
+            f'<div style="{_PART};width:{left:.1f}em">{_literal(place)}</div>'
+            f'<div style="{_PART};width:{middle:.1f}em"><code style="{_CODE}">{escape(source)}</code></div>'
+            f'<div style="{_PART};width:12em;flex-grow:1">{label}</div></div>'
         )
-    table = f'<table style="{_TABLE}">{"".join(rows)}</table>'
-    lesson = f"<div><b>Lesson:</b> {escape(finding.lesson)}</div>" if finding.lesson else ""
+    lesson = f"<div><b>Lesson:</b> {_lesson_html(finding.lesson)}</div>" if finding.lesson else ""
     return (
-        f'<div style="{_BOX}"><div><b>{escape(finding.kind)}:</b> {_prose(finding.message)}</div>'
-        f"{table if rows else ''}<div><b>Fix:</b> {_prose(finding.fix)}</div>{lesson}</div>"
+        f'<div style="{_BOX};{_WRAP}"><div><b>{escape(finding.kind)}:</b> {_prose(finding.message)}</div>'
+        f'<div style="margin:6px 0">{lines}</div><div><b>Fix:</b> {_prose(finding.fix)}</div>{lesson}</div>'
     )
+
+
+def _lesson_html(lesson: str) -> str:
+    """A link to the lesson if it lies beside the notebook or one folder down, or else how to get it."""
+    # A browser follows the link from the notebook's folder, wherever the kernel has gone since.
+    notebook = Path(os.environ.get("JPY_SESSION_NAME", ""))
+    folder = notebook.parent if notebook.is_absolute() else Path()
+    try:
+        below = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    except OSError:
+        below = []
+    for path in (Path(place, f"{lesson}.ipynb") for place in ["", *below]):
+        if os.path.isfile(folder / path):
+            return f'<a href="{quote(path.as_posix(), errors="replace")}">{escape(lesson)}</a>'
+    return f"{escape(lesson)} (to open the lessons, run <code>gradclinic lab</code> in a terminal)"
 
 
 def _prose(words: str) -> str:
