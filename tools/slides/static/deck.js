@@ -5,8 +5,12 @@
 // A passage is the blocks from one cell that begins a slide up to the next such cell.
 
 const HEADING = "h1, h2, h3, h4";
-// These are better not left behind at the foot of a slide: a heading, and code that has an output.
-const INTRODUCTION = `${HEADING}, pre.code:has(+ :is(.printed, .error, .shown, details))`;
+// These are better not left behind at the foot of a slide.
+const INTRODUCTION = [
+  HEADING,
+  "p:has(+ :is(ul, ol))", // the words that lead into a list
+  "pre.code:has(+ :is(.printed, .error, .shown, details))", // code that has an output
+].join(", ");
 
 // A block is shown only while all of its `folds`, the <details> that it was in, are open.
 function blocksIn(parent, folds, spareSlide) {
