@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from gradclinic import script
+from gradclinic.course import skipped
 from gradclinic.explain.joined import proves_hang
 from gradclinic.explain.report import Report
 from gradclinic.explain.session import Session
@@ -13,7 +14,7 @@ from gradclinic.ranks.frames import CELL_FILE
 
 
 def register(ipython: Any) -> None:
-    """Add the magics to a running IPython."""
+    """Add the magics to a running IPython, and the hint for a lesson's cell that was run too early."""
 
     def ddp(line: str, source: str) -> None:
         """Run the cell on fresh processes that form a torch.distributed group.
@@ -60,6 +61,7 @@ def register(ipython: Any) -> None:
 
     ipython.register_magic_function(ddp, "cell")
     ipython.register_magic_function(explain, "cell")
+    ipython.events.register("post_run_cell", skipped.tell)
 
 
 def _compile_cell(ipython: Any, source: str) -> tuple[str, Any, Any]:

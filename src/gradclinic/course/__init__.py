@@ -1,1 +1,1 @@
-"""What only the lessons use: exercise checks, widgets and plots."""
+"""What only the lessons use: exercises and their checks, comparisons, widgets, plots and diagrams."""

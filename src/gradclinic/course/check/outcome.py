@@ -1,13 +1,15 @@
-"""Run a learner's function, here or on ranks, and name how it ended."""
+"""Run a learner's function, here or on ranks, and say how it ended."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import torch
 
-from gradclinic.ranks import launch
+from gradclinic.course.text import headline
+from gradclinic.ranks import Launch, launch
+from gradclinic.ranks.frames import Frame, is_users, quote, stack_of
+from gradclinic.ranks.outcome import whereabouts
 
 # The short names that the lessons give to torch's errors, and the words that identify each.
 ERRORS = {
@@ -17,6 +19,7 @@ ERRORS = {
     "no grad path": "does not require grad and does not have a grad_fn",
     "ready twice": "mark a variable ready only once",
     "unfinished reduction": "Expected to have finished reduction",
+    "undefined gradient": "Encountered gradient which is undefined",
     "missing attribute": "object has no attribute",
     "wrong keys": "key(s) in state_dict",
 }
@@ -25,18 +28,45 @@ RUNS = "runs"
 
 
 @dataclass(frozen=True)
+class Failure:
+    """How a run went wrong. A rank that hung or died has no `type`."""
+
+    type: str
+    message: str
+    where: str  # the learner's lines, indented
+
+    @property
+    def name(self) -> str | None:
+        """The lessons' short name for this failure, if it has one."""
+        if not self.type:
+            return STUCK
+        return next((name for name, words in ERRORS.items() if words in self.message), None)
+
+    @property
+    def is_taught(self) -> bool:
+        """Is this surely a failure that the lessons are about? An AttributeError may be just a typo."""
+        return self.name is not None and self.type != "AttributeError"
+
+    def __str__(self) -> str:
+        if not self.type:
+            return f"{self.message}\n{self.where}"
+        # Torch's own messages go on for a paragraph. Any other is shown whole.
+        error = headline(self.type, self.message) if self.is_taught else f"{self.type}: {self.message}"
+        return f"{error}\n{self.where}"
+
+
+@dataclass(frozen=True)
 class Outcome:
-    """What each rank returned (one value without ranks), or the name of the failure."""
+    """What each rank returned (one value without ranks), or the failure."""
 
     values: tuple[Any, ...] = ()
-    failure: str | None = None
-    posts: tuple[Any, ...] = ()  # what the ranks sent on the way
+    failure: Failure | None = None
 
     @property
     def summary(self) -> Any:
         """The failure's name, "runs" if nothing was returned, or the value (a list if ranks differ)."""
         if self.failure:
-            return self.failure
+            return self.failure.name or self.failure.type
         values = [plain(value) for value in self.values]
         if not all(same(value, values[0]) for value in values):
             return values
@@ -46,26 +76,39 @@ class Outcome:
 def attempt(function: Callable[..., Any], ranks: int, timeout: float) -> Outcome:
     """Call `function()`, or `function(rank)` on each of `ranks` CPU ranks."""
     if ranks:
-        result = launch(function, ranks, timeout, backend="gloo")
-        posts, failure = tuple(chain(*result.posts)), result.failure
-        if failure is None:
-            return Outcome(tuple(result.values), posts=posts)
-        name = _name(failure.type, failure.message) if failure.how == "raised" else STUCK
-        return Outcome(failure=name, posts=posts)
+        run = launch(function, ranks, timeout, backend="gloo")
+        return Outcome(tuple(run.values), failure_of(run))
     try:
         with torch.random.fork_rng(devices=[]):
             return Outcome((function(),))
     except Exception as error:  # the learner's code may raise anything, and that is an outcome
-        return Outcome(failure=_name(type(error).__name__, str(error)))
+        return Outcome(failure=raised(error))
 
 
-def _name(kind: str, message: str) -> str:
-    return next((name for name, words in ERRORS.items() if words in message), f"{kind}: {message}")
+def raised(error: Exception) -> Failure:
+    """An exception from this process, as a failure."""
+    return Failure(type(error).__name__, str(error), _last_line(stack_of(error)))
+
+
+def failure_of(run: Launch) -> Failure | None:
+    """The failure that ended a run on ranks, if there was one."""
+    first = run.failure
+    if first is None:
+        return None
+    if first.how == "raised":
+        return Failure(first.type, first.message, _last_line(run.standing[first.rank]))
+    what = f"The run {first.message}." if first.how == "timeout" else f"Rank {first.rank} {first.message}"
+    return Failure("", what, whereabouts(run.standing, run.finished))
+
+
+def _last_line(stack: tuple[Frame, ...]) -> str:
+    learners = [frame for frame in stack if is_users(frame.file)]
+    return f"  at {quote(learners[-1])}" if learners else ""
 
 
 def plain(value: Any) -> Any:
-    """Tensors and tuples as numbers and lists, so that any spelling of a value compares equal."""
-    if isinstance(value, torch.Tensor):
+    """Tensors, arrays and tuples as numbers and lists, so that any spelling of a value compares equal."""
+    if hasattr(value, "tolist"):
         return value.tolist()
     return [plain(item) for item in value] if isinstance(value, list | tuple) else value
 

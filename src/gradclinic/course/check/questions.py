@@ -1,68 +1,136 @@
 """Checks of a prediction, of a line found, and of a toy against torch."""
 
-import contextlib
+import linecache
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from gradclinic import explain
-from gradclinic.course.check.outcome import attempt, plain, same, shown
+from gradclinic.course.check import answers
+from gradclinic.course.check.outcome import Failure, attempt, failure_of, plain, raised, same, shown
 from gradclinic.course.check.verdict import Verdict
-from gradclinic.script import explain_ranks
+from gradclinic.explain import Report
+from gradclinic.explain.joined import proves_hang
+from gradclinic.ranks import launch
+from gradclinic.script import recorded, report_of
 
 UNANSWERED = Verdict(False, "no answer. Replace None with yours and run the cell again.")
-NEAR_MISSES = {
+_LETTERED = re.compile(r"^\s*(.*?)\s*# ([A-Z])\s*$", re.M)
+# Why a line is innocent, by the part that `explain` saw it play, for an exercise that gives no reasons.
+_BY_ROLE = {
     "failure": "That is where the fault came to light. What happened earlier to make this line fail?",
     "origin": "That is where the tensor came from. Which later line did something to it?",
+    "related": "That line is on the fault's way, but it would be harmless by itself.",
+    None: "The run was watched, and nothing that this line did played a part in the fault.",
 }
 
 
-def prediction(answer: Any, experiment: Callable[..., Any], ranks: int = 0, timeout: float = 20) -> Verdict:
-    """Compare `answer` with what `experiment` returns, or with the short name of its error."""
-    if answer is None:
-        return UNANSWERED
-    actual = attempt(experiment, ranks, timeout).summary
-    if same(plain(answer), actual) or (ranks and same(plain(answer), [actual] * ranks)):
-        return Verdict(True, f"the run gave {shown(actual)}.")
-    table = (("you predicted", "the run gave"), (shown(plain(answer)), shown(actual)))
-    return Verdict(False, "the run went another way.", table)
+@dataclass(frozen=True)
+class Prediction:
+    """Say what an experiment returns or raises. `replies` has a word for each tempting wrong answer."""
+
+    replies: Mapping[Any, str] = field(default_factory=dict)
+    ranks: int = 0
+    timeout: float = 20
+
+    def check(self, answer: Any, experiment: Callable[..., Any]) -> Verdict:
+        if answer is None:
+            return UNANSWERED
+        outcome = attempt(experiment, self.ranks, self.timeout)
+        failure = outcome.failure
+        if answers.describes(answer, outcome):
+            remarks = (str(failure),) if failure else ()
+            return Verdict(True, f"the run gave {shown(outcome.summary)}.", remarks=remarks)
+        if failure and not failure.is_taught:
+            return _slip(failure)
+        meant = answers.meaning(answer)
+        replies = tuple(
+            reply
+            for wrong, reply in self.replies.items()
+            if same(meant, plain(wrong)) or same(meant, [wrong] * max(self.ranks, 1))
+        )
+        return Verdict(False, f"you predicted {shown(meant)}, and the run went another way.", remarks=replies)
 
 
-def line(answer: str | None, program: Callable[..., Any], ranks: int = 0, timeout: float = 20) -> Verdict:
-    """Is the line of `program` whose comment is the letter `answer` the cause that `explain` finds?"""
-    if answer is None:
-        return UNANSWERED
-    if not isinstance(answer, str) or not re.fullmatch("[A-Z]", letter := answer.strip().upper()):
-        return Verdict(False, f'the answer is one letter in quotes, such as "A", not {answer!r}.')
-    if ranks:
-        report = explain_ranks(program, ranks, timeout, backend="gloo")
-    else:
-        with contextlib.suppress(Exception), explain() as report:
-            program()
-    spans = report.findings[0].spans if report.findings else ()
-    lettered = [(mark[1], span) for span in spans if (mark := re.search(r"# ([A-Z])\s*$", span.source))]
-    if not any(span.role == "cause" for _, span in lettered):
-        return Verdict(False, "no lettered line of this program causes a fault. Undo your edits to it.")
-    chosen = {span.role: span for name, span in lettered if name == letter}
-    if "cause" in chosen:
-        return Verdict(True, f"line {letter} is the cause ({chosen['cause'].label}).")
-    remarks = tuple(NEAR_MISSES[role] for role in chosen)[:1]
-    return Verdict(False, f"line {letter} is not the cause.", remarks=remarks)
+@dataclass(frozen=True)
+class FindTheLine:
+    """Name the lettered line at which `explain` finds the cause. `innocent` clears each of the others."""
+
+    innocent: Mapping[str, str] = field(default_factory=dict)
+    ranks: int = 0
+    timeout: float = 20
+
+    def check(self, answer: Any, program: Callable[..., Any]) -> Verdict:
+        if answer is None:
+            return UNANSWERED
+        report, failure = self._explained(program)
+        finding = report.findings[0] if report.findings else None
+        if failure and (finding is None or finding.kind == "unknown"):
+            return _slip(failure)
+        spans = finding.spans if finding else ()
+        lettered = [(mark[2], span) for span in spans if (mark := _LETTERED.match(span.source))]
+        if not any(span.role == "cause" for _, span in lettered):
+            return Verdict(False, "no lettered line of this program causes a fault. Undo your edits to it.")
+
+        lines = _lettered_lines(lettered[0][1].file)
+        letter = answers.letter(answer, lines)
+        if letter is None:
+            return Verdict(False, f'the answer is one letter in quotes, such as "A", not {answer!r}.')
+        if letter not in lines:
+            return Verdict(False, f"this program has no line {letter}.")
+        roles = {span.role: span for name, span in lettered if name == letter}
+        if "cause" in roles:
+            return Verdict(True, f"line {letter} is the cause ({roles['cause'].label}).")
+        why = self.innocent.get(letter) or _BY_ROLE[next(iter(roles), None)]
+        return Verdict(False, f"line {letter} is not the cause.", remarks=(why,))
+
+    def _explained(self, program: Callable[..., Any]) -> tuple[Report, Failure | None]:
+        if self.ranks:
+            run = launch(recorded(program), self.ranks, self.timeout, "gloo", give_up=proves_hang)
+            return report_of(run), failure_of(run)
+        try:
+            with explain() as report:
+                program()
+        except Exception as error:
+            return report, raised(error)
+        return report, None
 
 
-def against_torch(
-    yours: Any, torchs: Any, programs: Sequence[Callable[..., Any]], ranks: int = 0, timeout: float = 20
-) -> Verdict:
-    """Does each `program(yours)` end as `program(torchs)` does? On ranks it is `program(yours, rank)`."""
-    if not programs:
-        raise ValueError("programs is empty: there is nothing to compare")
-    table, wrong = [("program", "torch", "yours", "")], 0
-    for program in programs:
-        expected, actual = (attempt(partial(program, x), ranks, timeout).summary for x in (torchs, yours))
-        agree = same(actual, expected)
-        wrong += not agree
-        table.append((program.__name__, shown(expected), shown(actual), "" if agree else "<- differs"))
-    if wrong:
-        return Verdict(False, f"{wrong} of {len(programs)} programs end differently.", tuple(table))
-    return Verdict(True, "every program ends as it does with torch.", tuple(table))
+@dataclass(frozen=True)
+class Build:
+    """Finish a toy, so that each `program(toy)` ends as `program(torchs)` does."""
+
+    torchs: Any
+    programs: Sequence[Callable[..., Any]]
+    ranks: int = 0
+    timeout: float = 20
+
+    def check(self, yours: Any) -> Verdict:
+        if not self.programs:
+            raise ValueError("programs is empty: there is nothing to compare")
+        table, wrong = [("program", "torch", "yours", "")], 0
+        for program in self.programs:
+            expected = attempt(partial(program, self.torchs), self.ranks, self.timeout)
+            actual = attempt(partial(program, yours), self.ranks, self.timeout)
+            agree = same(actual.summary, expected.summary)
+            if not agree and actual.failure and not actual.failure.is_taught:
+                return _slip(actual.failure)
+            wrong += not agree
+            mark = "" if agree else "<- differs"
+            table.append((program.__name__, shown(expected.summary), shown(actual.summary), mark))
+        if wrong:
+            return Verdict(False, f"{wrong} of {len(self.programs)} programs end differently.", tuple(table))
+        return Verdict(True, "every program ends as it does with torch.", tuple(table))
+
+
+def _slip(failure: Failure) -> Verdict:
+    return Verdict(
+        False, "the code raised an error that is no part of the exercise.", remarks=(str(failure),)
+    )
+
+
+def _lettered_lines(file: str) -> dict[str, str]:
+    """The code of each line that ends in a letter, in one cell or file."""
+    return {name: code for code, name in _LETTERED.findall("".join(linecache.getlines(file)))}

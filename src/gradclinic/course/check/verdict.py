@@ -3,6 +3,10 @@
 import textwrap
 from dataclasses import dataclass
 
+from gradclinic.course.text import columns
+
+_WIDTH = 88
+
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
@@ -17,11 +21,15 @@ class Verdict:
         return self.passed
 
     def __repr__(self) -> str:
-        widths = [max(map(len, column)) for column in zip(*self.table, strict=True)]
-        rows = ["  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in self.table]
         blocks = [
-            textwrap.fill(f"{'Passed' if self.passed else 'Not yet'}: {self.reason}", 100),
-            "\n".join(rows),
-            *(textwrap.fill(remark, 100) for remark in self.remarks),
+            _wrapped(f"{'Passed' if self.passed else 'Not yet'}: {self.reason}"),
+            textwrap.indent(columns(self.table), "  "),
+            *map(_wrapped, self.remarks),
         ]
         return "\n\n".join(filter(None, blocks))
+
+
+def _wrapped(text: str) -> str:
+    """Long lines are folded. An indented line quotes the learner's code, and stays whole."""
+    lines = text.splitlines()
+    return "\n".join(line if line.startswith(" ") else textwrap.fill(line, _WIDTH) for line in lines)

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from gradclinic.course.text import check_functions, headline
 from gradclinic.course.widgets.player import (
     Film,
     Panel,
-    check_functions,
-    headline,
     line,
     player,
     reveal,

@@ -5,7 +5,7 @@ import inspect
 import itertools
 import sys
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -14,7 +14,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradclinic.graph.names import name_model, name_outputs
+from gradclinic import _torch
+from gradclinic.course.widgets.fingerprint import fingerprint
+from gradclinic.graph.names import Named, name_model, name_outputs
 from gradclinic.graph.nodes import saved_tensors, storage_of, walk
 from gradclinic.graph.read import Cut, Graph, key_of, read_graph
 
@@ -31,6 +33,10 @@ class Step:
     lines: range
     graph: Graph
     error: tuple[str, str] | None = None
+    # The tensors to which the statement did something that no graph shows.
+    tracked: tuple[str, ...] = ()  # requires_grad was switched on
+    frozen: tuple[str, ...] = ()  # it was switched off
+    rewritten: tuple[str, ...] = ()  # the values changed and the version did not, as through `.data`
 
 
 class _TooLong(BaseException):
@@ -88,6 +94,29 @@ class _Cuts(TorchFunctionMode):
         return read_graph(outputs, [*name_model(model), *inner], cuts)
 
 
+class _Tensors:
+    """Remembers each named tensor as the last line left it."""
+
+    def __init__(self) -> None:
+        self.seen = WeakIdKeyDictionary()  # tensor -> its requires_grad, version and values
+
+    def changes(self, tensors: Iterable[Named]) -> dict[str, tuple[str, ...]]:
+        """What has happened to these tensors since they were last seen, as fields of a `Step`."""
+        tracked, frozen, rewritten = [], [], []
+        for named in tensors:
+            tensor = named.tensor
+            now = (tensor.requires_grad, _torch.tensor_version(tensor), fingerprint(tensor))
+            required, version, values = self.seen.get(tensor, now)
+            self.seen[tensor] = now
+            if tensor.is_leaf and tensor.requires_grad and not required:
+                tracked.append(named.name)
+            if required and not tensor.requires_grad:
+                frozen.append(named.name)
+            if version == now[1] and values != now[2]:
+                rewritten.append(named.name)
+        return {"tracked": tuple(tracked), "frozen": tuple(frozen), "rewritten": tuple(rewritten)}
+
+
 def _entry(detached: torch.Tensor, result: torch.Tensor) -> int:
     """Where a detached value enters the graph: one call can add several nodes, and one may have saved it."""
     if detached.requires_grad:  # it was made a leaf
@@ -110,15 +139,25 @@ def source_of(function: Callable[..., Any]) -> str:
         ) from None
 
 
-def record_lines(function: Callable[[Any, Any], Any], model: Any, batch: Any) -> list[Step]:
-    """Call `function(model, batch)`, and return a step for its `def` and for each statement that ran."""
+def record_lines(function: Callable[..., Any], *given: Any) -> list[Step]:
+    """Call `function(*given)`, and return a step for its `def` and for each statement that ran.
+
+    The first of `given` is the model. With nothing given, the modules among the local variables are.
+    """
     source = source_of(function)
     statements, text = _statements(source), source.splitlines()
-    arguments = list(inspect.signature(function).bind(model, batch).arguments)
-    cuts, code = _Cuts(), inspect.unwrap(function).__code__
+    arguments = list(inspect.signature(function).bind(*given).arguments)
+    cuts, tensors, code = _Cuts(), _Tensors(), inspect.unwrap(function).__code__
     steps: list[Step] = []
     running = range(1)
     raised: dict[BaseException, list[Step]] = {}
+
+    def read(variables: dict[str, Any]) -> Step:
+        modules = {name: value for name, value in variables.items() if isinstance(value, torch.nn.Module)}
+        model = given[0] if given else modules
+        with _torch.unobserved():
+            changes = tensors.changes([*name_model(model), *name_outputs(variables)])
+        return Step(running, cuts.read(model, variables), None, **changes)
 
     def on_event(frame: FrameType, event: str, detail: Any) -> Any:
         nonlocal running
@@ -132,7 +171,7 @@ def record_lines(function: Callable[[Any, Any], Any], model: Any, batch: Any) ->
                 raise _TooLong
             # The arguments come last, so that `x` is called `x` and not `batch[0]`.
             variables = dict(sorted(frame.f_locals.items(), key=lambda item: item[0] in arguments))
-            steps.append(Step(running, sys.call_tracing(cuts.read, (model, variables))))
+            steps.append(sys.call_tracing(read, (variables,)))
             running = statement
         return on_event
 
@@ -140,7 +179,7 @@ def record_lines(function: Callable[[Any, Any], Any], model: Any, batch: Any) ->
     try:
         with cuts:
             sys.settrace(lambda frame, *_: on_event if frame.f_code is code and not steps else None)
-            function(model, batch)
+            function(*given)
     except _TooLong:
         raise ValueError(f"{function.__name__} runs more than {MAX_STEPS} lines; shorten its loops") from None
     except Exception as error:

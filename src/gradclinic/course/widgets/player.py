@@ -2,7 +2,6 @@
 
 import functools
 import html
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,7 +43,9 @@ class Panel(ipywidgets.VBox):
         return self.text
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        return {**super()._repr_mimebundle_(**options), "text/plain": self.text, "text/html": self.still}
+        # The class tells Jupyter's server, as it saves, that this output needs no live widget behind it.
+        still = f'<div class="gradclinic-still">{self.still}</div>'
+        return {**super()._repr_mimebundle_(**options), "text/plain": self.text, "text/html": still}
 
 
 def player(films: Mapping[str, Film], unit: str) -> Panel:
@@ -77,26 +78,13 @@ def player(films: Mapping[str, Film], unit: str) -> Panel:
     slider.observe(show, "value")
     show()
     buttons = [button("Start", lambda _: 1), button("Back", lambda n: n - 1), button("Next", lambda n: n + 1)]
-    controls = [toggle] * (len(films) > 1) + [ipywidgets.HBox([*buttons, slider])]
+    controls = [toggle] * (len(films) > 1) + [
+        ipywidgets.HBox([*buttons, slider], layout={"flex_flow": "row wrap"})
+    ]
     others = " or ".join(f"“{other}”" for other in list(films)[1:])
     hint = "Run the cell to step through it" + (f", and to switch to {others}." if others else ".")
     still = card(line(label, "head") + first.frame(first.frames - 1) + line(hint, "muted"))
     return Panel([*controls, screen], still, "\n\n".join(f"[{k}]\n{film.text}" for k, film in films.items()))
-
-
-def check_functions(variants: Any) -> None:
-    """Raise unless `variants` is a dict from labels to functions."""
-    if not isinstance(variants, Mapping) or not variants:
-        raise TypeError("variants must be a dict from label to function, with at least one entry")
-    for label, function in variants.items():
-        if not callable(function):
-            raise TypeError(f"variants[{label!r}] must be a function, not {type(function).__name__}")
-
-
-def headline(kind: str, message: str) -> str:
-    """An error's name and first sentence."""
-    sentence = re.split(r"(?<=\.)\s|\n", message.strip(), maxsplit=1)[0]
-    return f"{kind}: {sentence}".strip(": ")
 
 
 def line(text: str, look: str = "plain", style: str = "", aside: str = "") -> str:
@@ -117,8 +105,16 @@ def table(rows: Iterable[Sequence[str]], widths: Sequence[int]) -> str:
             style = f"width:{width}%;padding:1px 3px;text-align:left;vertical-align:top;line-height:1.45"
             body += f'<td colspan="{span}" style="{style}">{cell}</td>'
         body += "</tr>"
-    style = "width:100%;margin:0;color:#1f2328;font-size:13px;border-collapse:collapse;table-layout:fixed"
+    # On a phone the card scrolls, so that no column gets too narrow to read.
+    size = f"width:100%;min-width:{130 * len(widths)}px;table-layout:fixed"
+    style = f"{size};margin:0;color:#1f2328;font-size:13px;border-collapse:collapse"
     return f'<table style="{style}">{body}</table>'
+
+
+def side_by_side(left: str, right: str) -> str:
+    """Two columns of HTML. On a narrow screen the second goes under the first."""
+    style = "display:inline-block;vertical-align:top;width:49%;min-width:280px"
+    return f'<div style="{style}">{left}</div> <div style="{style}">{right}</div>'
 
 
 def reveal(rows: Sequence[Sequence[str]], shown: int) -> list[Sequence[str]]:
@@ -131,6 +127,6 @@ def reveal(rows: Sequence[Sequence[str]], shown: int) -> list[Sequence[str]]:
 
 def card(content: str) -> str:
     """A white card, which reads the same on a light or a dark page."""
-    text = "color:#1f2328;font-size:13px;line-height:1.45;word-wrap:break-word"
+    text = "color:#1f2328;font-size:13px;line-height:1.45;word-wrap:break-word;overflow:auto"
     box = "background-color:white;padding:8px;max-width:1100px;border:1px solid #d0d7de;border-radius:6px"
     return f'<div style="{text};{box}">{content}</div>'

@@ -1,8 +1,6 @@
 """Inside one rank: post what DDP does as it happens. The process is thrown away, so nothing is unpatched."""
 
 import functools
-import hashlib
-import pickle
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradclinic import _torch
+from gradclinic.course.widgets.fingerprint import fingerprint
 from gradclinic.graph.names import name_outputs
 from gradclinic.graph.nodes import walk
 from gradclinic.ranks import post
@@ -161,8 +160,8 @@ class _Recorder:
         """A digest of each weight, and of each gradient."""
         named = {name: parameter for reducer in self.reducers for parameter, name in reducer.names.items()}
         return {
-            "weights": {name: _digest(parameter) for name, parameter in named.items()},
-            "gradients": {name: _digest(parameter.grad) for name, parameter in named.items()},
+            "weights": {name: fingerprint(parameter) for name, parameter in named.items()},
+            "gradients": {name: fingerprint(parameter.grad) for name, parameter in named.items()},
         }
 
 
@@ -174,11 +173,6 @@ def record_rank(function: Callable[[int], Any], rank: int) -> None:
     with _torch.watch_collectives(recorder.collective):
         function(rank)
     post(Event("weights", "", match=recorder.weights()))
-
-
-def _digest(tensor: torch.Tensor | None) -> str:
-    values = None if tensor is None else tensor.detach().to_dense().tolist()
-    return hashlib.sha256(pickle.dumps(values)).hexdigest()
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from gradclinic import _torch
-from gradclinic.course.widgets.player import Film, Panel, headline, line, player, reveal, table
+from gradclinic.course.text import headline
+from gradclinic.course.widgets.player import Film, Panel, line, player, reveal, table
 from gradclinic.graph.nodes import storage_of
 from gradclinic.graph.words import count
 from gradclinic.replicas import DataParallel

@@ -4,22 +4,23 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from gradclinic.course.text import check_functions, headline
 from gradclinic.course.widgets.line_recorder import Step, record_lines, source_of
-from gradclinic.course.widgets.player import Film, Panel, check_functions, headline, line, player, table
+from gradclinic.course.widgets.player import Film, Panel, line, player, side_by_side
 from gradclinic.graph.fold import fold
 from gradclinic.graph.picture import picture_of
 from gradclinic.graph.words import count, transcript
 
 
 def step_through(
-    variants: Mapping[str, Callable[[Any, Any], Any]], setup: Callable[[], tuple[Any, Any]]
+    variants: Mapping[str, Callable[..., Any]], setup: Callable[[], tuple[Any, Any]] | None = None
 ) -> Panel:
-    """Run each `step(model, batch)` on a fresh `setup()`, and show its graph line by line."""
+    """Run each `step()`, or `step(model, batch)` on a fresh `setup()`, and show its graph line by line."""
     check_functions(variants)
     films = {}
     for label, function in variants.items():
-        fresh = setup()
-        if not (isinstance(fresh, tuple | list) and len(fresh) == 2):
+        fresh = setup() if setup else ()
+        if setup and not (isinstance(fresh, tuple | list) and len(fresh) == 2):
             raise TypeError(f"setup() must return (model, batch), not {type(fresh).__name__}")
         films[label] = _film(source_of(function).splitlines(), record_lines(function, *fresh))
     return player(films, "step")
@@ -49,7 +50,7 @@ def _film(source: list[str], steps: list[Step]) -> Film:
         graph = line("No graph yet.", "muted", "text-align:center")
         if step.graph.nodes:
             graph = picture_of(fold(step.graph, compact=True), changed)._repr_html_()
-        return table([[listing, graph]], [48, 52])
+        return side_by_side(listing, graph)
 
     story = [
         f"{source[step.lines[0]].strip()}  # {text}" for step, (_, text) in zip(steps, changes, strict=True)
@@ -88,8 +89,15 @@ def _change(before: Step, after: Step) -> tuple[set[int], str]:
         (dropped, f"let go of {count(dropped, 'node')}"),
         (cuts, f"cut the graph with {', '.join(cuts)}"),
         (turned["freed"], f"freed {count(len(turned['freed']), 'saved tensor')}"),
+        (after.tracked, f"set requires_grad on {_some(after.tracked)}, which starts a new graph there"),
+        (after.frozen, f"turned requires_grad off for {_some(after.frozen)}"),
+        (after.rewritten, f"changed the values of {_some(after.rewritten)} without moving a version"),
         (written, f"wrote to {count(len(written), 'leaf', 'leaves')} in place"),
         (turned["stale"], f"made {count(len(turned['stale']), 'saved tensor')} stale"),
     ]
     sentence = " and ".join(text for happened, text in effects if happened) or "left the graph as it was"
     return {*added, *written, *turned["freed"], *turned["stale"]}, f"This line {sentence}."
+
+
+def _some(names: tuple[str, ...]) -> str:
+    return " and ".join(names) if len(names) <= 2 else count(len(names), "tensor")

@@ -8,7 +8,8 @@ from typing import Any
 
 import ipywidgets
 
-from gradclinic.course.widgets.player import Panel, card, headline, line, table
+from gradclinic.course.text import headline
+from gradclinic.course.widgets.player import Panel, card, line, table
 from gradclinic.ranks import Launch, launch
 
 MAX_SWITCHES = 5

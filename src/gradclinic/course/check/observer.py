@@ -1,0 +1,92 @@
+"""Watch a training function from outside, and note all that a repair is judged on."""
+
+import contextlib
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from gradclinic import _torch, explain
+
+Weights = dict[str, Tensor]
+
+
+@dataclass
+class Record:
+    """What one process did while it trained."""
+
+    history: list[Weights] = field(default_factory=list)  # the weights at first, and after each change
+    returned: Any = None
+    all_reduces: int = 0
+    calls: Counter[str] = field(default_factory=Counter)  # of each submodule, in forward passes
+    recomputed: Counter[str] = field(default_factory=Counter)  # the same, inside a backward pass
+    bypassed: bool = False  # a gradient came back through a call that went around the wrapper
+    overwrote: bool = False  # backward read a tensor that was changed behind the version check
+
+
+def observe(train: Callable[[Any, Any], Any], setup: Callable[..., Any], *rank: int) -> Record:
+    """Call `train` on a fresh `setup()`, or on a rank's `setup(rank)`."""
+    model, batches = setup(*rank)
+    names = {module: name for name, module in model.named_modules()}
+    record = Record()
+
+    def note_weights() -> None:
+        now = {name: parameter.detach().cpu().clone() for name, parameter in model.named_parameters()}
+        if not record.history or any(not torch.equal(now[name], record.history[-1][name]) for name in now):
+            record.history.append(now)
+
+    def before_forward(module: nn.Module, _inputs: Any) -> None:
+        # A forward follows every update, however the update was made, so this sees each of them.
+        note_weights()
+        if module in names:
+            counter = record.recomputed if _in_backward() else record.calls
+            counter[names[module]] += 1
+
+    def after_forward(module: nn.Module, _inputs: Any, output: Any) -> None:
+        # DataParallel runs replicas, so a call of one of the original modules has gone around it.
+        around = module in names and not _in_backward() and not _in_ddp_forward()
+        if around and isinstance(output, Tensor) and output.requires_grad:
+            output.register_hook(lambda _: setattr(record, "bypassed", True))
+
+    note_weights()
+    with (
+        register_module_forward_pre_hook(before_forward),
+        register_module_forward_hook(after_forward),
+        counting_all_reduces() as all_reduces,
+        explain() as report,
+    ):
+        record.returned = train(model, batches)
+    note_weights()
+    record.all_reduces = len(all_reduces)
+    record.overwrote = any(finding.kind == "silent_overwrite" for finding in report.findings)
+    return record
+
+
+@contextlib.contextmanager
+def counting_all_reduces() -> Iterator[list[str]]:
+    """List the collectives that combine the ranks' numbers, whether DDP, a hook or the learner makes them."""
+    made: list[str] = []
+
+    def note(op: str, tensors: list[Tensor]) -> None:
+        # DDP's own housekeeping is broadcasts, and collectives on integers.
+        if op not in ("broadcast", "barrier") and any(tensor.is_floating_point() for tensor in tensors):
+            made.append(op)
+
+    with _torch.watch_collectives(note) if dist.is_initialized() else contextlib.nullcontext():
+        yield made
+
+
+def _in_backward() -> bool:
+    return _torch.running_node() is not None
+
+
+def _in_ddp_forward() -> bool:
+    forward = DistributedDataParallel.__module__
+    return any(frame.f_globals.get("__name__") == forward for frame, _ in traceback.walk_stack(None))
