@@ -7,7 +7,7 @@ BIN := .venv/bin
 # Two files at a time. A notebook's cells must stay in one worker.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: help lab test lint test-units test-lessons test-browser refresh site slides
+.PHONY: help lab test lint test-units test-lessons test-walks test-browser refresh site slides
 .PHONY: test-install test-conda test-binder test-releases benchmarks
 
 help: ## list the targets
@@ -28,6 +28,9 @@ test-units: .venv/.test ## the library's tests, and the checks on exercises and 
 
 test-lessons: .venv/.test ## run the lessons and compare with their stored outputs
 	$(PYTEST) --nbval notebooks
+
+test-walks: .venv/.test ## the lessons in other orders, the teaching plans, and the released lessons
+	$(BIN)/pytest -n 2 -m walk tests/walks
 
 test-browser: .venv/.browser site slides ## in Chromium: run the lessons, search the site, page through the decks
 	$(BIN)/pytest -m browser tests/browser

@@ -15,9 +15,7 @@ from refresh import run
 
 from gradclinic.course.check.outcome import ERRORS
 
-VERDICT = re.compile(
-    r"\b(True|False|Passed|Not yet|WRONG|right|CUT|runs$|^runs|^raises|agree|DIFFER)\b", re.M
-)
+VERDICT = re.compile(r"\b(True|False|Passed|Not yet|RAISES \w+|STUCK|DIFFERS?|matches|agree|runs$)\b", re.M)
 
 
 def claims(cell):
@@ -28,6 +26,9 @@ def claims(cell):
         if output.output_type == "error"
     ]
     printed = "".join(output.text for output in cell.outputs if output.get("name") == "stdout")
+    # A comparison or a check shows itself as plain text. Pictures, widgets and reports have HTML too.
+    shown = [output.data for output in cell.outputs if output.output_type == "execute_result"]
+    printed += "".join(data["text/plain"] for data in shown if data.keys() == {"text/plain"})
     # A cell that catches the error and says "this release ..." is meant to differ.
     return errors, VERDICT.findall(re.sub(r"this release .*", "", printed))
 

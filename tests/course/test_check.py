@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import gradclinic
 from gradclinic.course import check
 
 
@@ -28,7 +29,7 @@ def test_a_repair_shows_expected_beside_actual():
     assert check.repair(step(), setup, goal)
     assert check.repair(step(lr=0.2), setup, goal).table[1:] == (
         ("used.weight", "0.141", "0.283", "right direction, 2 times as far"),
-        ("used.bias", "0.100", "0.200", "ends 100% off target"),
+        ("used.bias", "0.100", "0.200", "100% off target"),
     )
     too_much = check.repair(step(parts=("used", "idle")), setup, goal)
     assert too_much.table[-1] == ("idle.bias", "0.000", "0.100", "should not be trained")
@@ -58,9 +59,58 @@ def test_a_prediction_of_ranks_that_differ_is_a_list():
     assert not check.prediction(0, lambda rank: rank, ranks=2)
 
 
-@pytest.mark.parametrize("answer", [3, "", "AB", "line A"])
+def freed_twice():
+    weight = torch.ones(1, requires_grad=True)
+    spare = weight + 1  # A
+    loss = weight.exp()  # B
+    loss.backward()  # C
+    loss.backward()  # D
+    return spare
+
+
+@pytest.mark.parametrize("answer", [3, "", "AB"])
 def test_a_line_is_named_by_one_letter(answer):
-    assert "one letter" in check.line(answer, lambda: None).reason
+    assert "one letter" in check.line(answer, freed_twice).reason
+
+
+def test_with_no_reasons_given_a_line_is_cleared_by_the_part_that_it_played():
+    assert check.line("C", freed_twice)
+    reasons = [check.line(letter, freed_twice).remarks[0] for letter in "ABD"]
+    assert ["played a part" in reasons[0], "came from" in reasons[1], "came to light" in reasons[2]] == [
+        True
+    ] * 3
+
+
+@pytest.mark.parametrize(
+    "answer", ["graph_freed", "Graph freed error", "Trying to backward through the graph", "a second time"]
+)
+def test_an_error_is_named_in_any_words_that_identify_it(answer):
+    assert check.prediction(answer, freed_twice)
+
+
+@pytest.mark.parametrize("answer", ["graph", "error", "runs", "graph freed or runs", "modified in place", 1])
+def test_a_vague_or_wrong_name_is_refused_without_the_right_one(answer):
+    result = check.prediction(answer, freed_twice)
+    assert not result and not result.table and not result.remarks
+
+
+def test_a_wrong_exercise_number_or_a_missing_group_is_named():
+    with pytest.raises(ValueError, match="in quotes"):
+        check.exercise(2.3, None)
+    for number in ("2.9", "77.1"):
+        with pytest.raises(ValueError, match=f"no exercise {number}"):
+            check.exercise(number, None)
+    with pytest.raises(ValueError, match="not a repair"):
+        check.given("2.1")
+    with pytest.raises(ValueError, match="%%ddp"):
+        check.given("5.3")
+
+
+def test_what_a_repair_is_given_can_be_had_here_and_on_ranks():
+    model, loader = check.given("1.3")
+    assert model(loader[0][0]).shape == loader[0][1].shape
+    mine, yours = gradclinic.run_ranks(lambda rank: check.given("5.3")[1][0][0], backend="gloo")
+    assert mine.shape == yours.shape and not torch.equal(mine, yours)
 
 
 def test_a_program_with_no_fault_has_no_right_line():

@@ -115,6 +115,35 @@ def test_whatever_drops_the_gradient_is_named_as_the_cut():
     assert "does not require grad" in lines[-1]
 
 
+def test_lines_that_change_a_tensor_and_not_the_graph_are_described():
+    def step(model, x):
+        loss = model.student(x).argmax().float()
+        loss.requires_grad = True
+        model.student.weight.data -= 1
+        model.student.bias.data = torch.zeros(2)
+        model.teacher.requires_grad_(False)
+        model.student.bias.data.add_(0)
+
+    assert story(step)[1:] == [
+        "This line set requires_grad on loss, which starts a new graph there.",
+        "This line changed the values of student.weight without moving a version.",
+        "This line changed the values of student.bias without moving a version.",
+        "This line turned requires_grad off for 4 tensors.",
+        "This line left the graph as it was.",
+    ]
+
+
+def test_with_no_setup_a_step_makes_its_own_model():
+    def step():
+        layer = nn.Linear(2, 1)
+        loss = layer(torch.ones(3, 2)).sum()
+        loss.backward()
+
+    assert "layer: Linear [3, 1] | weight v1, bias v1 | × mat1 freed" in repr(
+        widgets.step_through({"": step})
+    )
+
+
 def test_the_controls_move_the_picture():
     panel = widgets.step_through({"broken": broken, "fixed": detached}, setup)
     toggle, bar, screen = panel.children

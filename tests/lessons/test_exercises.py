@@ -1,4 +1,4 @@
-"""Every starter fails, every printed solution passes, and near misses are refused with a reason."""
+"""Every starter fails, every right answer passes, and a wrong one hears only what is wrong with it."""
 
 import ast
 import linecache
@@ -9,9 +9,14 @@ from pathlib import Path
 import nbformat
 import pytest
 
+from gradclinic.course import exercises
+from gradclinic.course.check.answers import meaning
+
 
 @dataclass
 class Exercise:
+    sort: str
+    task: str
     given: list[str]  # the lesson's first cell, and the cells between the heading and the starter
     starter: str
     solution: str
@@ -21,13 +26,15 @@ def read_exercises():
     for path in sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb")):
         cells = nbformat.read(path, as_version=4).cells
         imports = next(cell.source for cell in cells if cell.cell_type == "code")
-        number, given = None, []
+        heading, given = None, []
         for index, cell in enumerate(cells):
-            if heading := re.search(r"### Exercise (\d\.\d)", cell.source):
-                number, given = heading[1], [re.sub(r"(?m)^%.*", "", imports)]
+            if found := re.search(r"### Exercise (\d+\.\d+) \((.*?)\)(.*)", cell.source, re.S):
+                heading, given = found, [re.sub(r"(?m)^%.*", "", imports)]
             elif "exercise" in cell.metadata.get("tags", []):
-                solution = re.search(r"```python\n(.*?)```", cells[index + 1].source, re.S)[1]
-                yield number, Exercise(list(given), cell.source, solution)
+                solution = re.search(r"```python\n(.*?)\n```", cells[index + 1].source, re.S)[1]
+                if solution.startswith("answer = "):
+                    solution = cell.source.replace("answer = None", solution)
+                yield heading[1], Exercise(heading[2], heading[3], list(given), cell.source, solution)
             elif cell.cell_type == "code":
                 given.append(cell.source)
 
@@ -35,128 +42,239 @@ def read_exercises():
 EXERCISES = dict(read_exercises())
 
 
-def verdict(number, *attempt):
-    """Run the exercise as a learner would, with `attempt` typed in above its last line, the check."""
-    exercise, namespace = EXERCISES[number], {"__name__": "__main__"}
-    *definitions, call = ast.parse(exercise.starter).body
-    starter = "\n".join(exercise.starter.splitlines()[: definitions[-1].end_lineno])
-    for index, source in enumerate([*exercise.given, starter, *attempt]):
+def of_sort(sort):
+    return [number for number, exercise in EXERCISES.items() if exercise.sort == sort]
+
+
+def verdict(number, cell):
+    """Run the exercise as a learner would, with `cell` in place of its starter."""
+    namespace = {"__name__": "__main__"}
+    definitions, _, call = cell.rpartition("\n")
+    for index, source in enumerate([*EXERCISES[number].given, definitions]):
         name = f"<exercise {number}, cell {index}>"
         linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
         exec(compile(source, name, "exec"), namespace)
-    return eval(ast.unparse(call), namespace)
+    return eval(call, namespace)
+
+
+def said(result):
+    return " ".join(repr(result).split())
 
 
 def edited(source, *edits):
     for old, new in zip(edits[::2], edits[1::2], strict=True):
-        assert old in source
+        assert old in source, old
         source = source.replace(old, new)
     return source
 
 
 def starter_with(number, *edits):
-    return number, edited(EXERCISES[number].starter.rpartition("\ncheck.")[0], *edits)
+    return number, edited(EXERCISES[number].starter, *edits)
 
 
 def solution_with(number, *edits):
     return number, edited(EXERCISES[number].solution, *edits)
 
 
+def answering(number, answer):
+    return starter_with(number, "answer = None", f"answer = {answer!r}")
+
+
+def right_answer(number):
+    return ast.literal_eval(re.search("^answer = (.*)", EXERCISES[number].solution, re.M)[1])
+
+
 @pytest.mark.parametrize("number", EXERCISES)
-def test_the_starter_fails(number):
-    result = verdict(number)
+def test_the_starter_fails_and_the_printed_solution_passes(number):
+    exercise = EXERCISES[number]
+    assert exercise.starter.splitlines()[-1].startswith(f'check.exercise("{number}", ')
+    result = verdict(number, exercise.starter)
     assert not result
     assert "Undo your edits" not in result.reason
+    assert verdict(number, exercise.solution)
 
 
-@pytest.mark.parametrize("number", EXERCISES)
-def test_the_printed_solution_passes(number):
-    assert verdict(number, EXERCISES[number].solution)
+@pytest.mark.parametrize("number", of_sort("predict"))
+def test_each_wrong_choice_has_a_reply_of_its_own_that_keeps_the_answer_back(number):
+    right = right_answer(number)
+    choices = [ast.literal_eval(code) for code in re.findall(r'`([\d"\[][^`]*)`', EXERCISES[number].task)]
+    assert right in choices and 3 <= len(choices) <= 4
+    refusals = [verdict(*answering(number, choice)) for choice in choices if choice != right]
+    assert not any(refusals)
+    assert len({reply for refusal in refusals for reply in refusal.remarks}) == len(refusals)
+    for refusal in refusals:
+        assert not re.search(rf"(?<!replica )\b{meaning(right)}\b", refusal.remarks[0])
 
 
-@pytest.mark.parametrize(
-    "number", [n for n, exercise in EXERCISES.items() if "check.line" in exercise.starter]
-)
-def test_no_other_letter_is_accepted(number):
-    answers = {
-        f'answer = "{letter}"' for letter in re.findall(r"# ([A-Z])$", EXERCISES[number].starter, re.M)
-    }
-    assert [answer for answer in answers if verdict(number, answer)] == [EXERCISES[number].solution.strip()]
+@pytest.mark.parametrize("number", of_sort("find the line"))
+def test_each_other_letter_is_refused_with_the_reason_that_it_is_innocent(number):
+    letters = set(re.findall(r"# ([A-Z])$", EXERCISES[number].starter, re.M)) - {right_answer(number)}
+    innocent = exercises.find(number).innocent
+    assert innocent.keys() == letters
+    for letter in letters:
+        result = verdict(*answering(number, letter))
+        assert not result and result.remarks == (innocent[letter],)
 
 
 RETAIN = (".backward()", ".backward(retain_graph=True)")
-FIND_UNUSED = ("DDP(model)", "DDP(model, find_unused_parameters=True)")
+TWICE_THE_RATE = ("lr=0.1", "lr=0.2")
 SWAP = (
     "flipped_loss.backward()\n        main_loss.backward()",
     "main_loss.backward(); flipped_loss.backward()",
 )
-BY_DATA = "for p in model.critic.parameters(): p.data -= 0.1 * p.grad"
+BY_DATA = ("critic_optimizer.step()", "for p in model.critic.parameters(): p.data -= 0.1 * p.grad")
+BY_HAND = "for p in model.parameters(): p.grad /= 2; dist.all_reduce(p.grad)\n        optimizer.step()"
+NO_DDP = ("model = DDP(network)", "import torch.distributed as dist; model = network")
+OWN_HOOK = """from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+    model = DDP(network)
+    model.register_comm_hook(None, allreduce_hook)"""
 
+
+def with_flag(flag):
+    return "(parts))", f"(parts), {flag}=True)"
+
+
+# An attempt, what its verdict must say, and what it must not.
 NEAR_MISSES = [
-    (("1.1", "answer = 6"), ["you predicted", "the run gave"]),
-    (("2.1", 'answer = "graph freed"'), ["graph freed", "4"]),
-    (("2.2", 'answer = "D"'), ["came to light"]),
-    (starter_with("1.3", ".sum()", ".sum().requires_grad_()"), ["was not trained"]),
-    (solution_with("1.4", "self.value.version != self.version", "False"), ["modified in place 3 <- differs"]),
-    (starter_with("2.3", *RETAIN), ["critic.0.weight", "off target", "retain_graph=True"]),
+    (answering("1.1", 5), ["you predicted 5"], ["3"]),
+    (answering("3.1", "graph_freed"), ["you predicted graph freed"], ["in place"]),
+    (answering("3.1", "RuntimeError"), ["another way"], ["in place"]),
+    (answering("2.2", "Z"), ["no line Z"], []),
+    (starter_with("1.3", ".sum()", ".sum().requires_grad_()"), ["was not trained"], []),
+    (solution_with("1.3", "+ absolute", "+ absolute.item()"), ["Only the squared error"], []),
+    (solution_with("1.3", "optimizer.zero_grad()", "pass"), ["step 2", "earlier gradients"], []),
+    (solution_with("1.4", "self.value.version != self.version", "False"), ["in place 3 <- differs"], []),
+    (starter_with("2.3", *RETAIN), ["critic.0.weight", "trains the critic too"], ["actor.weight"]),
+    (solution_with("2.3", *TWICE_THE_RATE), ["2 times as far"], ["detach", "critic too"]),
     (
-        starter_with("2.3", "actor_loss.backward()", "actor_loss.detach().requires_grad_().backward()"),
-        ["actor.weight", "was not trained", "detach()"],
+        solution_with("2.3", "critic_loss.backward()", "pass"),
+        ["critic.0.weight", "was not trained"],
+        ["detach", "actor.weight"],
     ),
-    (starter_with("2.4", "decoder(features)", "decoder(features.detach())"), ["trunk.weight", "detach()"]),
-    (starter_with("2.4", "decoder(features)", "decoder(features.data)"), ["trunk.weight", ".data"]),
-    (starter_with("3.4", *RETAIN), ["modified in place", "retain_graph=True"]),
-    (starter_with("3.4", "critic_opt.step()", BY_DATA), ["actor.weight", "off target", ".data"]),
-    (starter_with("4.3", *FIND_UNUSED), ["encoder.weight", "was not trained", "find_unused_parameters=True"]),
-    (solution_with("4.3", "ddp(x", "ddp.module(x"), ["the ranks disagree", "outside its wrapper"]),
-    (solution_with("4.4", "if parameter in self.ready", "if False"), ["ready twice runs <- differs"]),
-    (starter_with("5.3", *SWAP), ["head.weight", "the ranks disagree"]),
-    (starter_with("5.3", *SWAP, "DDP(model)", "DDP(model, static_graph=True)"), ["static_graph=True"]),
-    (starter_with("5.3", *FIND_UNUSED), ["ready twice", "find_unused_parameters=True"]),
-    (solution_with("5.3", "features.detach()", "features"), ["body.weight", "off target"]),
+    (starter_with("2.4", *RETAIN, *TWICE_THE_RATE), ["2 times as far"], ["retain_graph"]),
     (
-        starter_with("5.4", "ddp(queries", "model(queries", "ddp(passages", "model(passages"),
-        ["outside its wrapper"],
+        starter_with("2.4", "decoder(features)", "decoder(features.detach())"),
+        ["trunk.weight", "Only the class loss"],
+        ["classifier.weight", "decoder.weight"],
     ),
-    (solution_with("6.4", "(ddp(parts[-1])", "with ddp.no_sync(): (ddp(parts[-1])"), ["the ranks disagree"]),
+    (starter_with("3.4", *RETAIN), ["modified by an inplace operation", "actor_loss.backward("], []),
+    (starter_with("3.4", *BY_DATA), ["actor.weight", "version check cannot see"], ["critic.0.weight"]),
     (
-        starter_with("7.3", "step(x)", "step.module(x.to(model.encoder.weight.device))"),
-        ["around it", "outside its wrapper"],
+        starter_with("3.4", "critic_optimizer.step()", ""),
+        ["critic.0.weight", "was not trained"],
+        ["actor.weight"],
     ),
-    (starter_with("7.3", "replicas=2", "replicas=1"), ["around it"]),
-    (solution_with("8.3", "x.nan_to_num()", "x"), ["NaN"]),
-    (solution_with("8.3", "(weight * ", "(1.0 * "), ["off target"]),
-    (solution_with("9.1", "state.detach()", "None"), ["gru.weight_hh_l0", "off target"]),
-    (starter_with("9.3", "sum(), positions)", "sum(), positions, retain_graph=True)"), ["retain_graph=True"]),
     (
-        solution_with("9.7", "(ddp, states)", "(ddp.module, states)"),
-        ["the ranks disagree", "outside its wrapper"],
+        starter_with("4.3", *with_flag("find_unused_parameters")),
+        ["encoder.weight", "was not trained", "no gradient gets past"],
+        ["decoder.weight"],
     ),
-    (starter_with("9.7", "policy = ddp.module", "policy = ddp"), ["modified in place"]),
+    (solution_with("4.3", "model(inputs)", "model.module(inputs)"), ["disagree", "no all-reduce"], []),
+    (solution_with("4.3", "self.sizes.append(codes.norm().item())", "pass"), ["should return"], []),
+    (solution_with("4.4", "if parameter in self.ready", "if False"), ["ready twice runs <- differs"], []),
+    (starter_with("5.3", *SWAP), ["head.weight", "the ranks disagree"], ["body.weight", "no all-reduce"]),
+    (starter_with("5.3", *SWAP, *with_flag("static_graph")), ["the ranks disagree"], []),
+    (starter_with("5.3", *with_flag("find_unused_parameters")), ["ready only once"], []),
+    (solution_with("5.3", "features.detach()", "features"), ["body.weight", "body too"], ["head.weight"]),
+    (starter_with("5.4", "= model(", "= model.module("), ["no all-reduce"], ["find_unused"]),
+    (solution_with("6.4", "pieces[:-1]", "pieces[:-2]"), ["step 1", "off target"], ["all-reduce"]),
+    (starter_with("6.4", "model(inputs)", "model.forward(inputs)"), ["made 12 all-reduces"], []),
+    (starter_with("6.4", *NO_DDP, "optimizer.step()", BY_HAND), ["made 6 all-reduces"], []),
+    (starter_with("7.3", "model(inputs)", "model.module(inputs)"), ["around the wrapper"], []),
+    (starter_with("7.3", "(parts))", "(parts), replicas=1)"), ["around the wrapper"], []),
+    (solution_with("8.3", "inputs.nan_to_num()", "inputs"), ["NaN"], []),
+    (solution_with("8.3", "weight * ", ""), ["step 2", "corrupt batch still trains"], []),
+    (solution_with("9.1", "state.detach()", "None"), ["gru.weight_hh_l0", "no memory"], []),
+    (solution_with("9.1", "return history", "pass"), ["should return the loss of each window"], []),
+    (starter_with("9.2"), ["generator.0.weight"], ["discriminator.0.weight"]),
+    (
+        starter_with("9.3", "sum(), positions)", "sum(), positions, retain_graph=True)"),
+        ["Only the energies"],
+        [],
+    ),
+    (
+        starter_with("9.4", "checkpoint(self.block, hidden, use_reentrant=True)", "self.block(hidden)"),
+        ["Only 0 of the 9 calls were checkpointed"],
+        [],
+    ),
+    (starter_with("9.6", "log.append(mean_over_ranks(loss))", "pass"), ["It returned []"], []),
+    (starter_with("9.6", "append(mean_over_ranks(loss))", "append(loss.item())"), ["should return"], []),
+    (solution_with("9.7", "model(states)", "network(states)"), ["disagree", "no all-reduce"], []),
+    (starter_with("9.7", "network(states)", "model(states)"), ["modified by an inplace operation"], []),
+    (
+        starter_with("9.7", "network(states)", "model(states)", "chances[:, 2]", "chances.data[:, 2]"),
+        ["the weights are right", ".data"],
+        [],
+    ),
+]
+SLIPS = [
+    (
+        solution_with("2.3", "optimizer.step()", "optimizer.stepp()"),
+        ["AttributeError: 'SGD' object has no attribute 'stepp'", "line 11", "optimizer.stepp()"],
+        ["missing attribute"],
+    ),
+    (
+        solution_with("5.3", "loss = main_loss +", "loss = mian_loss +"),
+        ["NameError: name 'mian_loss'", "line 20", "loss = mian_loss + flipped_loss"],
+        [],
+    ),
+    (solution_with("2.1", "w.grad", "w.gard"), ["'gard'", "return w.gard"], ["missing attribute"]),
+    (solution_with("3.3", "softmax", "sofmax"), ["'sofmax'", "line 6"], ["missing attribute"]),
+    (solution_with("5.2", "head(inputs).std()", "head(inputs).sdt()"), ["'sdt'", "line 10"], []),
+    (solution_with("1.4", "= value.version", "= value.verison"), ["'verison'", "line 4"], []),
+    (solution_with("4.4", ".add(", ".append("), ["'set' object has no attribute 'append'", "line 7"], []),
 ]
 
 
-@pytest.mark.parametrize(("attempt", "reasons"), NEAR_MISSES, ids=[attempt[0] for attempt, _ in NEAR_MISSES])
-def test_a_near_miss_is_refused_and_told_why(attempt, reasons):
+@pytest.mark.parametrize(
+    ("attempt", "says", "never_says"), NEAR_MISSES + SLIPS, ids=[row[0][0] for row in NEAR_MISSES + SLIPS]
+)
+def test_a_wrong_attempt_is_told_what_is_wrong_and_nothing_else(attempt, says, never_says):
     result = verdict(*attempt)
-    said = " ".join(repr(result).split())
     assert not result
-    assert [reason for reason in reasons if reason not in said] == [], said
+    assert [words for words in says if words not in said(result)] == [], said(result)
+    assert [words for words in never_says if words in said(result)] == [], said(result)
 
 
-BY_HAND = "for p in model.parameters(): p.grad /= 2; dist.all_reduce(p.grad)\n        optimizer.step()"
 OTHER_RIGHT_ANSWERS = [
-    ("1.1", "answer = torch.tensor(3.0)"),
-    ("3.1", 'answer = " Modified in place"'),
-    solution_with("1.3", "torch.stack(terms).sum()", "sum(terms)"),
-    solution_with("2.3", "advantage.detach()", "(reward - model.critic(state).detach())"),
-    starter_with("2.4", "y).backward()", "y).backward(retain_graph=True)"),
-    solution_with("3.4", "critic_opt.step()", BY_DATA),
-    solution_with("4.3", "DDP(model)", "model", "optimizer.step()", BY_HAND),
-    starter_with("9.4", "DDP(Refiner(model))", "DDP(Refiner(model), static_graph=True)"),
+    starter_with("1.1", "answer = None", "answer = torch.tensor(3.0)"),
+    *(answering("2.1", answer) for answer in ("4", " 4.0", "tensor(4.)")),
+    *(
+        answering("3.1", answer)
+        for answer in (
+            " Modified in place",
+            "modified_in_place",
+            "inplace_modified",
+            "one of the variables needed for gradient computation",
+            "RuntimeError: one of the variables needed for gradient computation has been modified by an "
+            "inplace operation: [torch.FloatTensor [2]] is at version 1; expected version 0 instead.",
+        )
+    ),
+    *(answering("3.3", answer) for answer in ("d", "line D", "# D", "first_column.zero_()")),
+    answering("4.1", "[4, 4]"),
+    answering("4.2", "Expected to have finished reduction in the prior iteration"),
+    answering("5.1", "no error"),
+    solution_with("1.3", "squared + absolute", "torch.stack([squared, absolute]).sum()"),
+    solution_with("2.3", "advantage.detach()", "(rewards - model.critic(states).detach())"),
+    starter_with("2.4", "class_loss.backward()", "class_loss.backward(retain_graph=True)"),
+    solution_with("3.4", *BY_DATA),
+    solution_with(
+        "4.3",
+        "DDP(LoggedAutoEncoder(parts))",
+        "LoggedAutoEncoder(parts)",
+        "optimizer.step()",
+        BY_HAND,
+        ".module",
+        "",
+    ),
+    solution_with("6.4", "model = DDP(network)", OWN_HOOK),
+    solution_with("6.4", "model(inputs)", "model.forward(inputs)"),
+    solution_with("7.3", "optimizer.step()", "optimizer.step(); print(parts.encoder(inputs).abs().mean())"),
+    starter_with("9.4", *with_flag("static_graph")),
 ]
 
 
 @pytest.mark.parametrize("attempt", OTHER_RIGHT_ANSWERS, ids=lambda attempt: attempt[0])
 def test_any_right_answer_is_accepted(attempt):
-    assert verdict(*attempt)
+    result = verdict(*attempt)
+    assert result, said(result)

@@ -23,12 +23,12 @@ def tags(cell):
     return cell.metadata.get("tags", [])
 
 
-def test_the_course_has_ten_lessons_and_thirty_exercises_of_every_sort():
-    assert [path.name[:2] for path in LESSONS] == [f"{n:02}" for n in range(10)]
+def test_the_lessons_are_numbered_in_order_and_have_exercises_of_every_sort():
+    assert [path.name[:2] for path in LESSONS] == [f"{n:02}" for n in range(len(LESSONS))]
     text = "\n".join(cell.source for path in LESSONS for cell in cells(path, "markdown"))
-    sorts = Counter(re.findall(r"### Exercise \d\.\d \((.*?)\)", text))
+    sorts = Counter(re.findall(r"### Exercise \d+\.\d+ \((.*?)\)", text))
     assert sorts.keys() == {"predict", "find the line", "repair", "build"}
-    assert sorts.total() >= 30
+    assert sorts.total() >= 39
 
 
 @every_lesson
@@ -86,15 +86,15 @@ def test_every_exercise_has_a_folded_hint_and_solution(path):
 @pytest.mark.parametrize("path", LESSONS[1:9], ids=lambda path: path.stem)
 def test_a_lesson_stands_alone(path):
     opening = cells(path)[0].source
-    assert all(part in opening for part in ("Error: ", "**In short:**", "**Goals:**", "**Time:**"))
+    assert all(
+        part in opening for part in ("Error: ", "**In short:**", "**Goals:**", "**Time:**", "(glossary.md)")
+    )
     headings = [h for cell in cells(path, "markdown") for h in re.findall(r"^## (.*)", cell.source, re.M)]
     shape = ["The story", "Predict", "The mechanism", "The tempting", "The right fix", "The same fault"]
     assert all(map(str.startswith, headings, shape))
     assert headings[len(shape) :] == ["Exercises", "Key points"]
     widgets = [cell for cell in cells(path, "code") if "widgets." in cell.source]
-    pictures = [
-        cell for cell in cells(path, "code") if "gradclinic.draw(" in cell.source or "plots." in cell.source
-    ]
+    pictures = [cell for cell in cells(path, "code") if re.search(r"draw\(|plots\.|diagrams\.", cell.source)]
     for group in (widgets, pictures):
         assert any("<img" in str(cell.outputs) or "<table" in str(cell.outputs) for cell in group)
 
@@ -102,3 +102,27 @@ def test_a_lesson_stands_alone(path):
 def test_each_toy_is_under_100_lines():
     sizes = [sum(len(c.source.splitlines()) for c in cells(path) if "toy" in tags(c)) for path in LESSONS]
     assert [0 < size < 100 for size in sizes if size] == [True, True]
+
+
+def predictions(path):
+    """Each question with choices, and the cell that answers it."""
+    for question, following in pairwise(cells(path)):
+        if "**Yes.**" in question.source and "<details>" in question.source:
+            yield question, following
+
+
+@pytest.mark.parametrize("path", LESSONS[1:9], ids=lambda path: path.stem)
+def test_a_prediction_has_one_right_choice_and_its_answer_is_folded_away(path):
+    asked = list(predictions(path))
+    assert len(asked) >= 2
+    assert [cell for _, cell in asked] == [cell for cell in cells(path) if "hide-output" in tags(cell)]
+    for question, cell in asked:
+        replies = re.findall(r"</summary>\s+\*\*(Yes|No)\.\*\* \S", question.source)
+        assert len(replies) == question.source.count("<summary>")
+        assert 2 <= len(replies) <= 4 and replies.count("Yes") == 1
+        assert cell.metadata["jupyter"] == {"outputs_hidden": True} and cell.metadata["collapsed"]
+        # JupyterLab shows the first line of a folded output, so that has to be a harmless heading.
+        first = cell.outputs[0]
+        if first.output_type != "error":
+            text = first.get("text") or first.data.get("text/html") or first.data["text/plain"]
+            assert re.fullmatch(r".*(:|\?|\.\.\.|result|gradient|on the CPU)", text.partition("\n")[0])

@@ -1,0 +1,52 @@
+"""The hint for a cell that was run too early. tests/walks follows it through every lesson."""
+
+import pytest
+
+from gradclinic.course import skipped
+from gradclinic.course.skipped import Cell
+
+LESSON = [
+    Cell("import torch\n%load_ext gradclinic", ""),
+    Cell("class Net:\n    size = torch.ones(1)", "The story"),
+    Cell("%%ddp\nhelper = 1", "The story"),
+    Cell("def helper():\n    return Net()", "The mechanism"),
+    Cell("unrelated = 1", "The mechanism"),
+    Cell("model = helper()\nloss = model.size\nprint(loss)", "The fix"),
+]
+
+
+@pytest.fixture(autouse=True)
+def lesson(monkeypatch):
+    monkeypatch.setattr(skipped, "_lessons", lambda: [LESSON])
+
+
+def named(source, *defined):
+    return skipped.advice(source, dict.fromkeys(defined)).splitlines()[1:]
+
+
+def test_every_missing_cell_is_named_in_order_and_no_other():
+    assert named(LESSON[-1].source) == [
+        "  - the first code cell of the lesson",
+        '  - under "The story", the cell that begins: class Net:',
+        '  - under "The mechanism", the cell that begins: def helper():',
+    ]
+
+
+def test_a_cell_that_a_defined_function_needs_is_named():
+    assert named(LESSON[-1].source, "torch", "helper") == [
+        '  - under "The story", the cell that begins: class Net:'
+    ]
+
+
+def test_an_edited_cell_is_still_recognised():
+    assert len(named(LESSON[-1].source.replace("print(loss)", "print(2 * loss)"), "torch")) == 2
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["model = helper()\nloss = model.size\nprint(lsos)", "mine = Net()\nprint(mine)", "model = helper(", ""],
+    ids=["a typo", "the user's own cell", "not Python", "empty"],
+)
+def test_nothing_is_said_when_no_cell_was_skipped(source):
+    defined = ("torch", "Net", "helper") if "lsos" in source else ()
+    assert skipped.advice(source, dict.fromkeys(defined)) == ""

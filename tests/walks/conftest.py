@@ -1,0 +1,64 @@
+"""A learner at a real kernel, for the tests that walk through the lessons as people do."""
+
+import contextlib
+import copy
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+
+
+class Learner:
+    """Runs cells of one notebook, in whatever order it is asked to."""
+
+    def __init__(self, client, clean):
+        self.client = client
+        self.clean = clean
+
+    def run(self, source):
+        """Run a cell, and return its outputs as `make refresh` would store them."""
+        cell = nbformat.v4.new_code_cell(source)
+        self.client.nb.cells.append(cell)
+        self.client.execute_cell(cell, len(self.client.nb.cells) - 1)
+        return [self.clean(copy.deepcopy(output)) for output in cell.outputs]
+
+    def sees(self, source):
+        """Run a cell, and return what it shows as text."""
+        return self.text(self.run(source))
+
+    @staticmethod
+    def text(outputs):
+        """Outputs as text. Every picture and widget comes with a text that holds its content."""
+        parts = []
+        for output in outputs:
+            if output.output_type == "error":
+                parts.append(f"{output.ename}: {output.evalue}\n")
+            elif output.output_type == "stream":
+                parts.append(output.text)
+            elif "text/plain" in output.data:
+                parts.append(f"{output.data['text/plain']}\n")
+        return re.sub(r"\[\w+\.cc:\d+\]", "", "".join(parts))
+
+
+@pytest.fixture
+def fresh_kernel(tools):
+    """`with fresh_kernel() as learner`: a new kernel in the lessons' folder."""
+
+    @contextlib.contextmanager
+    def fresh_kernel():
+        client = NotebookClient(
+            nbformat.v4.new_notebook(),
+            timeout=300,
+            allow_errors=True,
+            extra_arguments=["--HistoryManager.enabled=False", "--log-level=ERROR"],
+            resources={"metadata": {"path": NOTEBOOKS}},
+        )
+        client.reset_execution_trackers()
+        with client.setup_kernel():
+            yield Learner(client, tools("refresh").clean)
+
+    return fresh_kernel

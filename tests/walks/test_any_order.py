@@ -1,0 +1,57 @@
+"""Each lesson in the orders that people take: Run All and then back up, or straight to a late cell."""
+
+import re
+from itertools import pairwise
+from pathlib import Path
+
+import nbformat
+import pytest
+
+pytestmark = [pytest.mark.walk, pytest.mark.pinned]
+
+LESSONS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+every_lesson = pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
+
+
+def code_and_solutions(path):
+    """Each code cell, with the printed solution if it is an exercise."""
+    for cell, following in pairwise(nbformat.read(path, as_version=4).cells):
+        if "exercise" in cell.metadata.get("tags", []):
+            yield cell, re.search(r"```python\n(.*?)\n```", following.source, re.S)[1]
+        elif cell.cell_type == "code":
+            yield cell, None
+
+
+def typed_in(cell, solution):
+    """The exercise's cell once the solution has been copied into it."""
+    return cell.source.replace("answer = None", solution) if solution.startswith("answer") else solution
+
+
+@every_lesson
+def test_after_run_all_every_cell_repeats_itself_and_every_solution_passes(fresh_kernel, path):
+    cells = list(code_and_solutions(path))
+    with fresh_kernel() as learner:
+        for cell, _ in cells:
+            learner.run(cell.source)
+        # From the bottom up, so that each cell runs after all those that could have spoiled it.
+        for cell, solution in reversed(cells[1:]):
+            assert learner.sees(cell.source) == learner.text(cell.outputs), cell.source
+            if solution:
+                for _ in range(2):
+                    assert learner.sees(typed_in(cell, solution)).startswith("Passed"), solution
+        assert learner.sees(cells[0][0].source).startswith(learner.text(cells[0][0].outputs))
+
+
+@every_lesson
+def test_a_cell_that_is_run_too_early_names_the_cells_that_it_needs(fresh_kernel, path):
+    first, *cells = [cell for cell, _ in code_and_solutions(path)]
+    with fresh_kernel() as learner:
+        learner.run(first.source)
+        for cell in reversed(cells):
+            shown = learner.sees(cell.source)
+            if beginnings := re.findall("the cell that begins: (.*)", shown):
+                for beginning in beginnings:
+                    (needed,) = [each for each in cells if each.source.partition("\n")[0] == beginning]
+                    learner.run(needed.source)
+                shown = learner.sees(cell.source)
+            assert shown == learner.text(cell.outputs), cell.source

@@ -1,0 +1,47 @@
+"""Learners hold copies of the released lessons. They are programs, and must go on working."""
+
+import re
+import subprocess
+from itertools import pairwise
+from pathlib import Path
+
+import nbformat
+import pytest
+
+pytestmark = [pytest.mark.walk, pytest.mark.pinned]
+
+RELEASE = "1cba0da"
+LESSONS = [f"{number:02}" for number in range(10)]
+
+
+def git(*arguments):
+    run = subprocess.run(["git", *arguments], cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert run.returncode == 0, f"this test needs a clone with its history: {run.stderr}"
+    return run.stdout
+
+
+def released(number):
+    paths = git("ls-tree", "--name-only", RELEASE, "notebooks/").split()
+    (path,) = [path for path in paths if path.startswith(f"notebooks/{number}_")]
+    return nbformat.reads(git("show", f"{RELEASE}:{path}"), as_version=4)
+
+
+def errors_and_prints(outputs):
+    """What the lesson's own code produced. The wording of pictures, reports and verdicts may improve."""
+    errors = [(output.ename, output.evalue) for output in outputs if output.output_type == "error"]
+    return errors, "".join(output.text for output in outputs if output.get("name") == "stdout")
+
+
+@pytest.mark.parametrize("number", LESSONS)
+def test_a_released_lesson_runs_as_it_did_and_its_solutions_pass(fresh_kernel, number):
+    with fresh_kernel() as learner:
+        for cell, following in pairwise(released(number).cells):
+            if cell.cell_type != "code":
+                continue
+            outputs = learner.run(cell.source)
+            assert errors_and_prints(outputs) == errors_and_prints(cell.outputs), cell.source
+            if "exercise" in cell.metadata.get("tags", []):
+                assert learner.text(outputs).startswith("Not yet")
+                solution = re.search(r"```python\n(.*?)```", following.source, re.S)[1]
+                call = cell.source.splitlines()[-1]
+                assert learner.sees(f"{solution}\n{call}").startswith("Passed"), solution
