@@ -12,7 +12,7 @@ from nbclient import NotebookClient
 
 METADATA = {
     "kernelspec": {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"},
-    "language_info": {"name": "python", "pygments_lexer": "ipython3"},
+    "language_info": {"name": "python", "pygments_lexer": "python"},  # ipython3 leaves %%ddp cells grey
 }
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")

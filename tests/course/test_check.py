@@ -29,7 +29,7 @@ def test_a_repair_shows_expected_beside_actual():
     assert check.repair(step(), setup, goal)
     assert check.repair(step(lr=0.2), setup, goal).table[1:] == (
         ("used.weight", "0.141", "0.283", "right direction, 2 times as far"),
-        ("used.bias", "0.100", "0.200", "100% off target"),
+        ("used.bias", "0.100", "0.200", "right direction, 2 times as far"),
     )
     too_much = check.repair(step(parts=("used", "idle")), setup, goal)
     assert too_much.table[-1] == ("idle.bias", "0.000", "0.100", "should not be trained")

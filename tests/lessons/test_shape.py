@@ -107,7 +107,7 @@ def test_each_toy_is_under_100_lines():
 def predictions(path):
     """Each question with choices, and the cell that answers it."""
     for question, following in pairwise(cells(path)):
-        if "**Yes.**" in question.source and "<details>" in question.source:
+        if "**Right.**" in question.source and "<details>" in question.source:
             yield question, following
 
 
@@ -117,9 +117,9 @@ def test_a_prediction_has_one_right_choice_and_its_answer_is_folded_away(path):
     assert len(asked) >= 2
     assert [cell for _, cell in asked] == [cell for cell in cells(path) if "hide-output" in tags(cell)]
     for question, cell in asked:
-        replies = re.findall(r"</summary>\s+\*\*(Yes|No)\.\*\* \S", question.source)
+        replies = re.findall(r"</summary>\s+\*\*(Right|Not quite)\.\*\* \S", question.source)
         assert len(replies) == question.source.count("<summary>")
-        assert 2 <= len(replies) <= 4 and replies.count("Yes") == 1
+        assert 2 <= len(replies) <= 4 and replies.count("Right") == 1
         assert cell.metadata["jupyter"] == {"outputs_hidden": True} and cell.metadata["collapsed"]
         # JupyterLab shows the first line of a folded output, so that has to be a harmless heading.
         first = cell.outputs[0]

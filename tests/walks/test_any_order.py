@@ -34,12 +34,11 @@ def test_after_run_all_every_cell_repeats_itself_and_every_solution_passes(fresh
         for cell, _ in cells:
             learner.run(cell.source)
         # From the bottom up, so that each cell runs after all those that could have spoiled it.
-        for cell, solution in reversed(cells[1:]):
+        for cell, solution in reversed(cells):
             assert learner.sees(cell.source) == learner.text(cell.outputs), cell.source
             if solution:
                 for _ in range(2):
                     assert learner.sees(typed_in(cell, solution)).startswith("Passed"), solution
-        assert learner.sees(cells[0][0].source).startswith(learner.text(cells[0][0].outputs))
 
 
 @every_lesson

@@ -228,7 +228,7 @@ def _ready_twice(reducer: Reducer, twice: dict[int, list[Mark]], failure: Site |
     outside = [use for mark in (first, second) for use in mark.uses if not reducer.forward_of(use)]
     if first.run is None:
         why = "as unused by `find_unused_parameters`, and again when a gradient came"
-        unused = span("cause", forward, "this forward's output does not depend on it, so DDP marks it unused")
+        unused = span("cause", forward, "DDP finds no path to it from this output, so marks it unused")
         earlier = [f.op for f in map(reducer.forward_of, second.uses) if f and f.op != reducer.armed]
         if second.run.nested:
             spans = span("cause", second.run.op.site, "this reentrant checkpoint hides it from DDP's search")

@@ -213,7 +213,7 @@ def _mismatch_fix(entered: list[tuple[Collective, list[int]]], turn: Turn, logs:
         if entry.name.startswith("DDP"):
             remedies.append(
                 f"If {_ranks(others)} skipped a batch or ran out, have all ranks skip or stop together, or "
-                "loop inside `model.join()`."
+                "loop inside `model.join()`, which keeps weights in step but not an optimizer's state."
             )
         elif familiar:
             remedies.append(f"Have every rank run that {entry.name} equally often.")

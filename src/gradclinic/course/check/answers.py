@@ -18,6 +18,7 @@ _SYNONYMS = {
     "unfinished reduction": ("unused parameters",),
     "missing attribute": ("attributeerror", "wrapper attribute", "replica state lost"),
 }
+_ON_EVERY_RANK = re.compile(r" on (both|each|every|all)( ranks?)?$")
 _SHORTEST_QUOTE = 12  # characters; anything shorter could come from many messages
 
 
@@ -26,7 +27,8 @@ def meaning(answer: Any) -> Any:
     if not isinstance(answer, str):
         return plain(answer)
     try:
-        return meaning(ast.literal_eval(answer.strip().replace("tensor(", "(")))
+        literal = _ON_EVERY_RANK.sub("", answer.strip()).replace("tensor(", "(")
+        return meaning(ast.literal_eval(literal))
     except (ValueError, SyntaxError):
         words = _words(answer)
     for name, torchs_words in ERRORS.items():

@@ -14,6 +14,8 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.nn.parallel import DistributedDataParallel
 
 from gradclinic import _torch, explain
+from gradclinic.course.check.outcome import plain
+from gradclinic.graph.names import name_outputs
 
 Weights = dict[str, Tensor]
 
@@ -24,10 +26,13 @@ class Record:
 
     history: list[Weights] = field(default_factory=list)  # the weights at first, and after each change
     returned: Any = None
+    returned_graph: bool = False
+    backwards: int = 0  # how many gradients reached the model's last parameter
     all_reduces: int = 0
     calls: Counter[str] = field(default_factory=Counter)  # of each submodule, in forward passes
     recomputed: Counter[str] = field(default_factory=Counter)  # the same, inside a backward pass
     bypassed: bool = False  # a gradient came back through a call that went around the wrapper
+    plain_data_parallel: bool = False  # torch's own class ran, which needs GPUs to make replicas
     overwrote: bool = False  # backward read a tensor that was changed behind the version check
 
 
@@ -45,6 +50,7 @@ def observe(train: Callable[[Any, Any], Any], setup: Callable[..., Any], *rank: 
     def before_forward(module: nn.Module, _inputs: Any) -> None:
         # A forward follows every update, however the update was made, so this sees each of them.
         note_weights()
+        record.plain_data_parallel |= type(module) is nn.DataParallel
         if module in names:
             counter = record.recomputed if _in_backward() else record.calls
             counter[names[module]] += 1
@@ -55,14 +61,21 @@ def observe(train: Callable[[Any, Any], Any], setup: Callable[..., Any], *rank: 
         if around and isinstance(output, Tensor) and output.requires_grad:
             output.register_hook(lambda _: setattr(record, "bypassed", True))
 
+    def count_backward(_gradient: Tensor) -> None:
+        record.backwards += 1
+
     note_weights()
+    for parameter in [each for each in model.parameters() if each.requires_grad][-1:]:
+        parameter.register_hook(count_backward)
     with (
         register_module_forward_pre_hook(before_forward),
         register_module_forward_hook(after_forward),
         counting_all_reduces() as all_reduces,
         explain() as report,
     ):
-        record.returned = train(model, batches)
+        returned = train(model, batches)
+    record.returned = plain(returned)
+    record.returned_graph = any(named.tensor.grad_fn is not None for named in name_outputs(returned))
     note_weights()
     record.all_reduces = len(all_reduces)
     record.overwrote = any(finding.kind == "silent_overwrite" for finding in report.findings)

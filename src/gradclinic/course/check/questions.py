@@ -9,7 +9,18 @@ from typing import Any
 
 from gradclinic import explain
 from gradclinic.course.check import answers
-from gradclinic.course.check.outcome import Failure, attempt, failure_of, plain, raised, same, shown
+from gradclinic.course.check.outcome import (
+    ERRORS,
+    RUNS,
+    STUCK,
+    Failure,
+    attempt,
+    failure_of,
+    plain,
+    raised,
+    same,
+    shown,
+)
 from gradclinic.course.check.verdict import Verdict
 from gradclinic.explain import Report
 from gradclinic.explain.joined import proves_hang
@@ -46,6 +57,8 @@ class Prediction:
         if failure and not failure.is_taught:
             return _slip(failure)
         meant = answers.meaning(answer)
+        if self.replies and isinstance(meant, str) and meant not in (*ERRORS, RUNS, STUCK):
+            return Verdict(False, f"{meant!r} is not one of the choices. Is it misspelt?")
         replies = tuple(
             reply
             for wrong, reply in self.replies.items()
@@ -127,7 +140,7 @@ class Build:
 
 def _slip(failure: Failure) -> Verdict:
     return Verdict(
-        False, "the code raised an error that is no part of the exercise.", remarks=(str(failure),)
+        False, "the code raised an error that the exercise does not expect.", remarks=(str(failure),)
     )
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from gradclinic.course.check.observer import Record, observe
-from gradclinic.course.check.outcome import Outcome, attempt, plain, same, shown
+from gradclinic.course.check.outcome import Outcome, attempt, same, shown
 from gradclinic.course.check.reference import Given, Goal, descend
 from gradclinic.course.check.updates import APART, ends_alike, first_wrong_updates
 from gradclinic.course.check.verdict import Verdict
@@ -18,6 +18,10 @@ _OVERWROTE = (
     "version check cannot see."
 )
 _BYPASSED = "A gradient came from a call that went around the wrapper, so that work was not shared out."
+_NO_REPLICAS = (
+    "Without several GPUs nn.DataParallel makes no replicas, which hides the fault. "
+    "Use gradclinic.DataParallel here."
+)
 _NEVER_CLEARED = "These are the weights that you get when each step also applies all the earlier gradients."
 _NEVER_AVERAGED = "The run made no all-reduce at all, so each rank trained on its own data alone."
 
@@ -34,6 +38,8 @@ class Repair:
     max_all_reduces: int | None = None
     timeout: float = 20
     returns: str = ""  # what `train` must return on rank 0, in words; the goal returns the right value
+    min_backwards: int = 0  # where each piece of a batch has to be done with before the next
+    tells_overwrites: bool = True  # False if finding a hidden write is the task itself
     checkpointed: str = ""  # a submodule whose every call must be run again during backward
     # Wrong goals, by the remark that each deserves. One is made only if the attempt has that goal's weights.
     near_misses: Mapping[str, Goal] = field(default_factory=dict)
@@ -67,13 +73,13 @@ class Repair:
     def _wrong_weights(self, reference: Record, ranks: Sequence[Record]) -> Verdict:
         wrong = first_wrong_updates(reference, ranks)
         rows = [(each.parameter, f"{each.expected:.3f}", f"{each.actual:.3f}", each.fault) for each in wrong]
-        table = (("parameter", "should move by", "moved by", ""), *rows) if rows else ()
-        remarks = [_OVERWROTE] if any(rank.overwrote for rank in ranks) else []
+        table = (("parameter", "right step's length", "yours", ""), *rows) if rows else ()
+        remarks = [_OVERWROTE] if self.tells_overwrites and any(rank.overwrote for rank in ranks) else []
         if not any(each.fault == APART for each in wrong):
             remarks += self._near_misses(ranks)
         elif not any(rank.all_reduces for rank in ranks):
             remarks.append(_NEVER_AVERAGED)
-        when = f" from step {wrong[0].step} on" if wrong else ""
+        when = f" in step {wrong[0].step}" if wrong else ""
         return Verdict(False, f"it runs, but the weights go wrong{when}.", table, tuple(remarks))
 
     def _near_misses(self, ranks: Sequence[Record]) -> list[str]:
@@ -89,7 +95,9 @@ class Repair:
         if any(rank.overwrote for rank in ranks):
             yield f"{_OVERWROTE} .data makes such writes. These numbers survive it, and others would not."
         if self.wrapped and any(rank.bypassed for rank in ranks):
-            yield _BYPASSED
+            yield _NO_REPLICAS if ranks[0].plain_data_parallel else _BYPASSED
+        if (backwards := min(rank.backwards for rank in ranks)) < self.min_backwards:
+            yield f"To fit in memory it takes {self.min_backwards} backward passes, not {backwards}."
         all_reduces = max(rank.all_reduces for rank in ranks)
         if self.max_all_reduces is not None and all_reduces > self.max_all_reduces:
             yield f"The run made {all_reduces} all-reduces, and {self.max_all_reduces} are enough."
@@ -98,6 +106,8 @@ class Repair:
             needed = reference.calls[self.checkpointed]
             if recomputed < needed:
                 yield f"Only {recomputed} of the {needed} calls were checkpointed, so memory is still short."
-        returned, wanted = plain(ranks[0].returned), plain(reference.returned)
+        returned, wanted = ranks[0].returned, reference.returned
         if self.returns and not same(returned, wanted):
             yield f"train should return {self.returns}: {shown(wanted)}. It returned {shown(returned)}."
+        elif self.returns and ranks[0].returned_graph:
+            yield "What train returns still has its graph, which keeps memory from every step. Use .item()."

@@ -80,10 +80,10 @@ def _fault(expected: Tensor, ranks: Sequence[Tensor]) -> str | None:
     if not expected.any():
         return "should not be trained"
     ratio = first.norm() / expected.norm()
-    if first.numel() > 1 and _close(first / ratio, expected):
+    if _close(first / ratio, expected):
         return f"right direction, {ratio:.3g} times as far"
     share = (first - expected).norm() / expected.norm()
-    return f"{share:.0%} off target" if share >= 0.01 else "under 1% off target"
+    return f"another direction: ends {f'{share:.0%}' if share >= 0.01 else 'under 1%'} off target"
 
 
 def _close(a: Tensor, b: Tensor) -> bool:

@@ -23,12 +23,12 @@ def autoencoder(rank: int) -> Given:
 
 
 def end_to_end(parts: Any, loader: Any, cut: bool = False) -> Steps:
-    sizes = []
+    norms = []
     for inputs in loader:
         codes = parts.encoder(inputs)
-        sizes.append(codes.norm().item())
+        norms.append(codes.norm().item())
         yield {parts.decoder if cut else parts: F.mse_loss(parts.decoder(codes), inputs)}
-    return sizes
+    return norms
 
 
 def two_layers(rank: int) -> tuple[nn.Sequential, torch.Tensor]:
@@ -69,6 +69,27 @@ def extra_backward_last(wrap: Wrap, rank: int) -> Any:
     return last.weight.grad.sum()
 
 
+class TwoBranches(nn.Module):
+    """Gradients arrive in one order on rank 0, and in the other on rank 1."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__()
+        self.left, self.right = nn.Linear(2, 1), nn.Linear(2, 1)
+        self.rank = rank
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        if self.rank == 0:
+            return self.left(inputs) + 3 * self.right(inputs)
+        return 3 * self.right(inputs) + self.left(inputs)
+
+
+def orders_differ(wrap: Wrap, rank: int) -> Any:
+    branches = TwoBranches(rank)
+    model = wrap(branches)
+    model(torch.full((1, 2), 1.0 + rank)).sum().backward()
+    return sum(parameter.grad.sum() for parameter in branches.left.parameters() if parameter.grad is not None)
+
+
 EXERCISES = {
     "4.1": Prediction(
         {
@@ -89,12 +110,15 @@ EXERCISES = {
         autoencoder,
         end_to_end,
         ranks=2,
-        returns="the size of each batch's codes",
+        returns="the norm of each batch's codes",
         near_misses={
             "The decoder learns, but no gradient gets past it to the encoder.": partial(end_to_end, cut=True),
         },
     ),
     "4.4": Build(
-        DistributedDataParallel, [healthy, unused_layer, extra_backward_first, extra_backward_last], ranks=2
+        DistributedDataParallel,
+        [healthy, orders_differ, unused_layer, extra_backward_first, extra_backward_last],
+        ranks=2,
+        timeout=5,
     ),
 }

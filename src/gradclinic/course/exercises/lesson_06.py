@@ -61,5 +61,5 @@ EXERCISES = {
         ranks=2,
         near_misses={"BatchNorm sees photos and drawings as one batch.": partial(tell_apart, mixed=True)},
     ),
-    "6.4": Repair(four_pieces, mean_of_pieces, ranks=2, max_all_reduces=3),
+    "6.4": Repair(four_pieces, mean_of_pieces, ranks=2, max_all_reduces=3, min_backwards=12),
 }

@@ -27,7 +27,7 @@ def sparse_codes(parts: Any, loader: Any, sparsity: float = 1) -> Steps:
 EXERCISES = {
     "7.1": Prediction(
         {
-            3: "That counts replica 0's calls. It shares tensors with the original, but is `calls` a tensor?",
+            3: "That counts replica 0's calls. It shares the original's buffers, but is `calls` a buffer?",
             6: "Forward did run six times. On which object was `calls` assigned each time?",
         }
     ),

@@ -103,11 +103,11 @@ def classifier(rank: int) -> Given:
     return network, [(inputs, inputs[:, :3].argmax(dim=1)) for inputs in torch.randn(2, 4, 16, 6)[rank]]
 
 
-def log_every_fourth_loss(network: Any, loader: Any) -> Steps:
+def log_the_last_loss(network: Any, loader: Any) -> Steps:
     log = []
     for step, (inputs, labels) in enumerate(loader, start=1):
         loss = F.cross_entropy(network(inputs), labels)
-        if step % 4 == 0:
+        if step == len(loader):
             log.append(mean_over_ranks(loss).item())
         yield {network: loss}
     return log
@@ -137,6 +137,7 @@ EXERCISES = {
     "9.2": Repair(
         gan,
         in_turns,
+        tells_overwrites=False,
         near_misses={
             "The generator learns from the discriminator as it was before its step.": partial(
                 in_turns, at_once=True
@@ -151,7 +152,7 @@ EXERCISES = {
     "9.4": Repair(shared_block, refine_three_times, ranks=2, checkpointed="block.0"),
     "9.5": Repair(forecaster, carry_the_state, wrapped=True),
     "9.6": Repair(
-        classifier, log_every_fourth_loss, ranks=2, timeout=5, returns="rank 0's log of the ranks' mean loss"
+        classifier, log_the_last_loss, ranks=2, timeout=5, returns="rank 0's log of the ranks' mean loss"
     ),
     "9.7": Repair(
         policy,

@@ -81,9 +81,12 @@ def player(films: Mapping[str, Film], unit: str) -> Panel:
     controls = [toggle] * (len(films) > 1) + [
         ipywidgets.HBox([*buttons, slider], layout={"flex_flow": "row wrap"})
     ]
-    others = " or ".join(f"“{other}”" for other in list(films)[1:])
-    hint = "Run the cell to step through it" + (f", and to switch to {others}." if others else ".")
-    still = card(line(label, "head") + first.frame(first.frames - 1) + line(hint, "muted"))
+    others = "".join(
+        f"<details><summary>{html.escape(str(other))}</summary>{film.frame(film.frames - 1)}</details>"
+        for other, film in list(films.items())[1:]
+    )
+    hint = line("Run the cell to step through it.", "muted")
+    still = card(line(label, "head") + first.frame(first.frames - 1) + others + hint)
     return Panel([*controls, screen], still, "\n\n".join(f"[{k}]\n{film.text}" for k, film in films.items()))
 
 
@@ -97,12 +100,13 @@ def line(text: str, look: str = "plain", style: str = "", aside: str = "") -> st
 def table(rows: Iterable[Sequence[str]], widths: Sequence[int]) -> str:
     """A table of HTML cells with widths in percent. A row's last cell spans the columns that are left."""
     body = ""
-    for row in rows:
+    for number, row in enumerate(rows):
         body += '<tr style="background-color:white">'
+        align = "top" if number else "bottom"  # the first row holds the headings
         for column, cell in enumerate(row):
             span = len(widths) - column if column == len(row) - 1 else 1
             width = sum(widths[column : column + span])
-            style = f"width:{width}%;padding:1px 3px;text-align:left;vertical-align:top;line-height:1.45"
+            style = f"width:{width}%;padding:1px 3px;text-align:left;vertical-align:{align};line-height:1.45"
             body += f'<td colspan="{span}" style="{style}">{cell}</td>'
         body += "</tr>"
     # On a phone the card scrolls, so that no column gets too narrow to read.
