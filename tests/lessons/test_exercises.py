@@ -144,6 +144,21 @@ NEAR_MISSES = [
     (solution_with("1.3", "+ absolute", "+ absolute.item()"), ["Only the squared error"], []),
     (solution_with("1.3", "optimizer.zero_grad()", "pass"), ["step 2", "earlier gradients"], []),
     (solution_with("1.4", "self.value.version != self.version", "False"), ["in place 3 <- differs"], []),
+    (
+        solution_with("1.4", "value.version", "value.data"),
+        ["forward_then_add_zero modified in place 2 <- differs"],
+        [],
+    ),
+    (
+        solution_with("1.4", "Trying to backward through the graph a second time", "graph freed"),
+        ["Torch raises in backward_twice too", "through the graph a second time"],
+        [],
+    ),
+    (
+        starter_with("3.4", "critic_optimizer.step()", "", "\n\n\ncheck", "; critic_optimizer.step()\ncheck"),
+        ["applies that loss's gradient too"],
+        [],
+    ),
     (starter_with("2.3", *RETAIN), ["critic.0.weight", "trains the critic too"], ["actor.weight"]),
     (solution_with("2.3", *TWICE_THE_RATE), ["2 times as far"], ["detach", "critic too"]),
     (

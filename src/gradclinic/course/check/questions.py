@@ -129,7 +129,7 @@ class Build:
             actual = attempt(partial(program, yours), self.ranks, self.timeout)
             agree = same(actual.summary, expected.summary)
             if not agree and actual.failure and not actual.failure.is_taught:
-                return _slip(actual.failure)
+                return _slip(actual.failure, *_words_to_use(program, expected.failure))
             wrong += not agree
             mark = "" if agree else "<- differs"
             table.append((program.__name__, shown(expected.summary), shown(actual.summary), mark))
@@ -138,10 +138,17 @@ class Build:
         return Verdict(True, "every program ends as it does with torch.", tuple(table))
 
 
-def _slip(failure: Failure) -> Verdict:
-    return Verdict(
-        False, "the code raised an error that the exercise does not expect.", remarks=(str(failure),)
-    )
+def _slip(failure: Failure, *advice: str) -> Verdict:
+    reason = "the code raised an error that the exercise does not expect."
+    return Verdict(False, reason, remarks=(str(failure), *advice))
+
+
+def _words_to_use(program: Callable[..., Any], torchs: Failure | None) -> list[str]:
+    """For a toy that may have raised the right error in words of its own."""
+    if torchs is None or torchs.name not in ERRORS:
+        return []
+    words = ERRORS[torchs.name]
+    return [f'Torch raises in {program.__name__} too. The check knows that error by the words "{words}".']
 
 
 def _lettered_lines(file: str) -> dict[str, str]:

@@ -60,14 +60,18 @@ def write_then_forward(leaf: Leaf) -> Any:
     return w.grad
 
 
-def forward_then_write(leaf: Leaf) -> Any:
+def forward_then_write(leaf: Leaf, amount: float = 1.0) -> Any:
     w = leaf(0.5)
     x = leaf(2.0)
     loss = w * x
     with torch.no_grad():
-        x.add_(1.0)
+        x.add_(amount)
     loss.backward()
     return w.grad
+
+
+def forward_then_add_zero(leaf: Leaf) -> Any:
+    return forward_then_write(leaf, amount=0.0)
 
 
 EXERCISES = {
@@ -96,6 +100,13 @@ EXERCISES = {
     ),
     "1.4": Build(
         torch_leaf,
-        [chain_rule, backward_twice, twice_with_retain_graph, write_then_forward, forward_then_write],
+        [
+            chain_rule,
+            backward_twice,
+            twice_with_retain_graph,
+            write_then_forward,
+            forward_then_write,
+            forward_then_add_zero,
+        ],
     ),
 }

@@ -31,6 +31,13 @@ def both_at_once(model: Any, loader: Any) -> Steps:
         yield {model.critic: critic_loss, model.actor: actor_loss}
 
 
+def actor_loss_leaks(model: Any, loader: Any) -> Steps:
+    for states, actions, rewards in loader:
+        critic_loss = F.mse_loss(model.critic(actions), rewards)
+        actor_loss = -model.critic(model.actor(states)).mean()
+        yield {model.critic: critic_loss + actor_loss, model.actor: actor_loss}
+
+
 EXERCISES = {
     "3.1": Prediction(
         {
@@ -46,7 +53,7 @@ EXERCISES = {
     ),
     "3.3": FindTheLine(
         {
-            "A": "This is a write, but nothing has saved `scores`: a Linear layer saves its input.",
+            "A": "This is a write, but nothing has saved `scores`: a Linear layer never saves its output.",
             "B": "This line saves the tensor that is later found changed. It writes to nothing.",
             "C": "This writes to softmax's input, and softmax does not save its input.",
             "E": "This is where the change is noticed. The write came earlier.",
@@ -55,6 +62,11 @@ EXERCISES = {
     "3.4": Repair(
         actor_and_critic,
         critic_then_actor,
-        near_misses={"The actor learns from the critic as it was before the critic's step.": both_at_once},
+        near_misses={
+            "The actor learns from the critic as it was before the critic's step.": both_at_once,
+            "The critic steps after the actor's backward, so it applies that loss's gradient too.": (
+                actor_loss_leaks
+            ),
+        },
     ),
 }
