@@ -21,4 +21,4 @@ def imported_parts(path):
 )
 def test_imports_point_one_way(part, uses):
     files = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]
-    assert {name for path in files for name in imported_parts(path)} - {part} == uses | {"_torch"}
+    assert {name for path in files for name in imported_parts(path)} - {part, "_frames"} == uses | {"_torch"}

@@ -1,0 +1,45 @@
+"""Which frames are the user's: one answer for `explain`, the ranks and the widgets.
+
+This module does not import torch, so that `gradclinic explain` can leave that import to the script.
+"""
+
+import functools
+import importlib.util
+import os
+import site
+import sysconfig
+
+OWN_FOLDER = os.path.dirname(__file__) + os.sep
+
+# Code that has no file: Python's frozen modules, what `exec` and dataclasses generate, and torch.fx graphs.
+_GENERATED = ("<frozen ", "<string>", "<eval_with_key>")
+_LIBRARY_FOLDER_NAMES = ("site-packages", "dist-packages", "torchinductor_")
+
+_claimed: set[str] = set()
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(file: str) -> bool:
+    """Whether the user wrote this file, as opposed to Python, an installed package or gradclinic."""
+    if file in _claimed:
+        return True
+    if file.startswith(_GENERATED) or file.startswith(_library_folders()):
+        return False
+    return not any(name in file for name in _LIBRARY_FOLDER_NAMES)
+
+
+def claim(file: str) -> None:
+    """Count a file as the user's wherever it is installed, because it is the one that they asked about."""
+    if not file.startswith(OWN_FOLDER) and not is_users(file):
+        _claimed.add(file)
+        is_users.cache_clear()
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    folders = [OWN_FOLDER, sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+    # A torch that was built from source lies outside all of those.
+    torch = importlib.util.find_spec("torch")
+    if torch is not None and torch.submodule_search_locations:
+        folders += torch.submodule_search_locations
+    return tuple(os.path.join(folder, "") for folder in folders)
