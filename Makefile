@@ -8,7 +8,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
 .PHONY: help lab test lint test-units test-lessons test-walks test-browser refresh site slides
-.PHONY: test-install test-conda test-binder test-releases benchmarks
+.PHONY: test-gpu test-install test-conda test-binder test-hosted test-releases benchmarks
 
 help: ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "%-14s %s\n", $$1, $$2}'
@@ -35,6 +35,9 @@ test-walks: .venv/.test ## the lessons in other orders, the teaching plans, and 
 test-browser: .venv/.browser site slides ## in Chromium: run the lessons, search the site, page through the decks
 	$(BIN)/pytest -m browser tests/browser
 
+test-gpu: .venv/.test ## on this machine's GPUs: the tests and the lessons, with a summary for a bug report
+	$(BIN)/python tools/check_gpus.py
+
 refresh: .venv/.test ## run the lessons and store clean outputs
 	$(BIN)/python tools/refresh.py notebooks/*.ipynb
 
@@ -56,7 +59,10 @@ test-conda: ## build environment.yml from nothing and run the lessons in it
 test-binder: ## follow Binder's steps; run each lesson on one core within 1 GB
 	CONDA=$(CONDA) tools/environments.sh binder
 
-test-releases: ## the library's tests and the lessons' errors on three torch releases
+test-hosted: ## the install cell for Colab and Kaggle, and the lessons, beside an old Jupyter
+	CONDA=$(CONDA) tools/environments.sh hosted
+
+test-releases: ## the library's tests and the lessons' errors, from torch 2.8 to the newest
 	CONDA=$(CONDA) tools/environments.sh releases
 
 benchmarks: .venv/.bench ## measure the figures of docs/benchmarks.md
@@ -65,6 +71,7 @@ benchmarks: .venv/.bench ## measure the figures of docs/benchmarks.md
 .venv/.torch: constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --upgrade pip  # an old one, such as Debian 12's, fails on torch's own index
 	$(BIN)/pip install -q -c constraints.txt $(TORCH_PIP_ARGS) torch
 	@touch $@
 
