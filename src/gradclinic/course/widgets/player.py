@@ -116,12 +116,9 @@ def table(rows: Iterable[Sequence[str]], widths: Sequence[int]) -> str:
 
 
 def side_by_side(left: str, right: str) -> str:
-    """Two columns of HTML. The second is as wide as it needs, and goes under the first if it does not fit."""
-    column = "display:inline-block;vertical-align:top"
-    return (
-        f'<div style="{column};width:40%;min-width:300px">{left}</div> '
-        f'<div style="{column};min-width:58%;max-width:100%">{right}</div>'
-    )
+    """Two columns of HTML. On a narrow screen the second goes under the first."""
+    column = "display:inline-block;vertical-align:top;min-width:300px"
+    return f'<div style="{column};width:40%">{left}</div> <div style="{column};width:59%">{right}</div>'
 
 
 def reveal(rows: Sequence[Sequence[str]], shown: int) -> list[Sequence[str]]:
