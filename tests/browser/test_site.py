@@ -195,11 +195,13 @@ def test_answers_are_out_of_sight_until_unfolded(page, address):
         cells = nbformat.read(ROOT / f"notebooks/{lesson}.ipynb", as_version=4).cells
         hidden = [cell for cell in cells if "hide-output" in cell.metadata.get("tags", []) and cell.outputs]
         prose = "".join(cell.source for cell in cells if cell.cell_type == "markdown")
+        outputs = [output.get("data", {}) for cell in cells for output in cell.get("outputs", [])]
+        shown = "".join(data.get("text/html", "") for data in outputs)
         page.goto(f"{address}/notebooks/{lesson}.html")
         # The first thing under each summary. A fold that Markdown broke apart would have none.
         answers = page.locator("article details > summary + *")
         in_sight = "(answers) => answers.filter((answer) => answer.checkVisibility()).length"
-        assert answers.count() == len(hidden) + prose.count("<summary>"), lesson
+        assert answers.count() == len(hidden) + (prose + shown).count("<summary"), lesson
         assert answers.evaluate_all(in_sight) == 0, lesson
         page.locator("article summary").evaluate_all("(summaries) => summaries.forEach((s) => s.click())")
         assert answers.evaluate_all(in_sight) == answers.count(), lesson

@@ -81,11 +81,14 @@ def awkward_cells():
     error = " ".join(numbered("word{}", 400))
     printed = "\n".join(numbered("printed{}", 90))
     answer = new_output("stream", text="the stored answer")
+    variant = "".join(numbered("<div>variant{}</div>", 70))
+    still = f"<div>The first variant<details><summary>Another variant</summary>{variant}</details></div>"
     return [
         new_markdown_cell(f"# Awkward\n\n{PREDICTION}"),
         new_code_cell("predict()", outputs=[answer], metadata={"tags": ["hide-output"]}),
         new_code_cell(full_cell, outputs=[new_output("error", ename="E", evalue="", traceback=[error])]),
         new_code_cell("show()", outputs=[new_output("stream", text=printed)]),
+        new_code_cell("widget()", outputs=[new_output("display_data", {"text/html": still})]),
         new_code_cell("draw()", outputs=[picture(500, 1500), picture(2400, 300)]),
         new_markdown_cell("## A long table\n\n| term |\n|---|\n" + "\n".join(numbered("| row{} |", 50))),
         new_markdown_cell(f"<details><summary>Solution</summary>\n\n```python\n{solution}\n```\n</details>"),
@@ -154,7 +157,7 @@ def test_what_is_too_large_runs_on_over_slides_and_loses_nothing(page, awkward_d
     page.add_init_script(UNFOLD_ALL)
     show(page, awkward_deck)
     assert page.evaluate(FAULTS) == []
-    marks = re.compile(r"(?:full|word|printed|row|solution)\d{3}")
+    marks = re.compile(r"(?:full|word|printed|variant|row|solution)\d{3}")
     shown = marks.findall(page.locator(".slides").text_content())
     assert shown == marks.findall(awkward_deck.read_text())
     assert slides_with(page, "full0").count() == 1, "a cell of 34 lines stays in one piece"
@@ -163,7 +166,12 @@ def test_what_is_too_large_runs_on_over_slides_and_loses_nothing(page, awkward_d
 
 @pytest.mark.parametrize(
     ("summary", "answer"),
-    [("Yes, at", "The reply to yes."), ("Show the output", "the stored answer"), ("Solution", "solution000")],
+    [
+        ("Yes, at", "The reply to yes."),
+        ("Show the output", "the stored answer"),
+        ("Another variant", "variant000"),
+        ("Solution", "solution000"),
+    ],
 )
 def test_an_answer_is_in_sight_only_while_its_fold_is_open(page, awkward_deck, summary, answer):
     show(page, awkward_deck)

@@ -38,7 +38,23 @@ function continues(cell, above) {
   return isRemark && above.at(-1).folds.length === 0;
 }
 
+// A fold inside an output moves to just below it, where it can run on over slides as any other fold does.
+function liftFolds(output) {
+  for (const fold of [...output.querySelectorAll("details:not(.shown details *)")].reverse()) {
+    // What the fold holds keeps its looks inside empty copies of the elements that were around it.
+    let held = [...fold.childNodes].filter((node) => node.nodeName !== "SUMMARY");
+    for (let outer = fold.parentElement; output.contains(outer); outer = outer.parentElement) {
+      const shell = outer.cloneNode();
+      shell.append(...held);
+      held = [shell];
+    }
+    fold.append(...held);
+    output.after(fold);
+  }
+}
+
 function readPassages() {
+  document.querySelectorAll(".shown").forEach(liftFolds);
   const spareSlide = new Slide();
   const passages = [];
   for (const cell of document.getElementById("cells").children) {
