@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import io
 from collections import namedtuple
@@ -8,15 +9,23 @@ from torch import nn
 
 from gradclinic import DataParallel
 
-two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 
-
-@pytest.fixture(params=["stand-in", pytest.param("gpus", marks=[pytest.mark.gpu, two_gpus])], autouse=True)
+@pytest.fixture(
+    params=[
+        "stand-in",
+        pytest.param("stand-in on one GPU", marks=pytest.mark.gpu(1)),
+        pytest.param("GPUs", marks=pytest.mark.gpu(2)),
+    ],
+    autouse=True,
+)
 def hardware(request, monkeypatch):
-    """Each test holds for the stand-in, and for real GPUs where there are some."""
-    if request.param == "stand-in":
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    return request.param
+    """Each test holds for the stand-in, on the CPU and on a GPU, and for real GPUs where there are some."""
+    if request.param != "stand-in":
+        request.getfixturevalue("gpus")
+    if request.param != "GPUs":
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: int(request.param != "stand-in"))
+    with torch.device("cuda:0") if request.param == "stand-in on one GPU" else contextlib.nullcontext():
+        yield request.param
 
 
 class Probe(nn.Module):
@@ -38,8 +47,17 @@ class Probe(nn.Module):
 def test_it_is_a_data_parallel_that_says_what_runs(hardware):
     wrapper = DataParallel(Probe())
     assert isinstance(wrapper, nn.DataParallel)
-    assert ("standing in" in wrapper.mode) == (hardware == "stand-in")
+    assert ("standing in" in wrapper.mode) == (hardware != "GPUs")
     assert list(wrapper.state_dict()) == ["module.rows", "module.layer.weight", "module.layer.bias"]
+
+
+def test_gpus_that_are_counted_but_not_usable_are_left_alone(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    wrapper, probe = DataParallel(Probe()), Probe()
+    wrapper(torch.ones(4, 3))
+    assert "standing in" in wrapper.mode
+    assert [replica.kept.device for replica in wrapper.module.seen] == [probe.rows.device] * 2
 
 
 def test_an_attribute_set_in_forward_is_lost_and_a_list_is_shared():
@@ -66,7 +84,7 @@ def test_nothing_to_split_runs_one_replica(args):
     assert probe.seen[0] is not probe
 
 
-@pytest.mark.parametrize(("replicas", "rows"), [(1, 4), (2, 8), (2, 7), (3, 8), (4, 2)])
+@pytest.mark.parametrize(("replicas", "rows"), [(1, 4), (2, 8), (2, 7), (3, 8), (4, 2), (8, 16)])
 def test_gradients_equal_the_plain_modules(replicas, rows):
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 5), nn.Linear(5, 5)).double()
@@ -107,11 +125,12 @@ class Nested(nn.Module):
         return {"pair": Pair(batch["x"][0] * scale, None), "total": batch["x"][0].sum()}
 
 
-def test_nested_inputs_are_split_and_scalars_gather_into_a_vector():
-    with pytest.warns(UserWarning, match="scalar"):
+def test_nested_inputs_are_split_and_scalars_gather_into_a_vector(hardware):
+    with pytest.warns(UserWarning, match="scalar") as caught:
         out = DataParallel(Nested())({"x": [torch.arange(4.0)]}, scale=2)
     assert out["pair"].left.tolist() == [0, 2, 4, 6]
     assert out["total"].tolist() == [1, 5]
+    assert hardware == "GPUs" or caught[0].filename == __file__
 
 
 def test_no_grad_builds_no_graph():

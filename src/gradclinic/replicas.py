@@ -4,6 +4,8 @@ Without several GPUs `torch.nn.DataParallel` calls the module directly, and its 
 torch's own scatter, replicate and gather still run; only the copies between GPUs are substituted.
 """
 
+import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from itertools import chain
@@ -13,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from gradclinic import _torch
+from gradclinic._frames import is_users
 
 
 class DataParallel(nn.DataParallel):
@@ -27,7 +30,8 @@ class DataParallel(nn.DataParallel):
             raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
         if isinstance(replicas, bool) or not isinstance(replicas, int) or replicas < 1:
             raise ValueError(f"replicas must be a whole number, 1 or more, not {replicas!r}")
-        on_gpus = torch.cuda.device_count() >= max(replicas, 2)
+        # The count includes GPUs that this build of torch or this driver cannot use.
+        on_gpus = torch.cuda.is_available() and torch.cuda.device_count() >= max(replicas, 2)
         if on_gpus:
             super().__init__(module.to("cuda:0"), device_ids=list(range(replicas)))
         else:
@@ -81,6 +85,12 @@ def _broadcast(tensors: Sequence[Tensor], devices: Sequence[int], detach: bool =
     return [copies[i * len(tensors) : (i + 1) * len(tensors)] for i in range(len(devices))]
 
 
+def _warn_at_users_line(message: str) -> None:
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+    level = next((level for level, file in enumerate(files, start=1) if is_users(file)), 1)
+    warnings.warn(message, stacklevel=level)
+
+
 # These two have the names of torch's own, so that a graph looks as it does on GPUs.
 class Broadcast(torch.autograd.Function):
     """Replica 0 shares the original's storage, and every other gets a copy."""
@@ -107,7 +117,7 @@ class Gather(torch.autograd.Function):
     def forward(ctx: Any, _device: int, dim: int, *parts: Tensor) -> Tensor:
         ctx.dim, ctx.shapes = dim, [part.shape for part in parts]
         if dim == 0 and not any(ctx.shapes):
-            warnings.warn("each replica returned a scalar, so the result is a vector of them", stacklevel=1)
+            _warn_at_users_line("each replica returned a scalar, so the result is a vector of them")
             return torch.stack(parts)
         return torch.cat(parts, dim)
 

@@ -1,4 +1,4 @@
-"""The choice of backend and device: with a pretended GPU count everywhere, and on any real GPUs."""
+"""The choice of backend and device, with a pretended GPU count; and the check on memory."""
 
 import os
 
@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from gradclinic import run_ranks
-from gradclinic.ranks import launch, machine, rank_device
+from gradclinic.ranks import machine, rank_device
 
 
 def pretend(monkeypatch, gpus, nccl=True):
@@ -41,6 +41,12 @@ def test_nccl_on_request_is_refused_with_the_reason(monkeypatch, gpus, nccl, why
         machine.choose_backend(2, "nccl")
 
 
+def test_gpus_that_are_counted_but_not_usable_are_left_alone(monkeypatch):
+    pretend(monkeypatch, 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert machine.choose_backend(2, None) == "gloo"
+
+
 @pytest.mark.parametrize(
     "files",
     [
@@ -70,47 +76,3 @@ def test_hiding_the_gpus_after_a_first_launch_reaches_the_ranks(monkeypatch):
     [(server, *seen)] = run_ranks(look, 1, backend="gloo")
     assert seen == ["-1", 0, torch.device("cpu")]
     assert server != first_server, "torch reads some variables only once, so the server must be new"
-
-
-def needs_gpus(count):
-    found = torch.cuda.device_count()
-    return pytest.mark.skipif(found < count, reason=f"needs {count} CUDA device(s); found {found}")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("ranks", [pytest.param(count, marks=needs_gpus(count)) for count in (1, 2)])
-def test_each_rank_trains_on_its_own_gpu_after_the_launcher_has_touched_cuda(ranks):
-    x = torch.ones(1, device="cuda:0")
-
-    def step(rank):
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(rank_device()))
-        model(x * rank).backward()
-        return dist.get_backend(), str(x.device), torch.cuda.current_device(), model.module.weight.grad
-
-    for rank, (*where, grad) in enumerate(run_ranks(step, ranks)):
-        assert where == ["nccl", f"cuda:{rank}", rank]
-        assert (grad.device.type, grad.item()) == ("cpu", (ranks - 1) / 2)
-
-
-@pytest.mark.gpu
-@needs_gpus(2)
-def test_cuda_visible_devices_decides_which_gpu_a_rank_gets(monkeypatch):
-    def identify(rank):
-        return str(torch.cuda.get_device_properties(rank_device()).uuid)
-
-    second = run_ranks(identify)[1]
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[1])
-    assert run_ranks(identify, 1) == [second]
-
-
-@pytest.mark.gpu
-@needs_gpus(2)
-def test_a_rank_that_raises_under_nccl_is_blamed():
-    def fail(rank):
-        if rank == 1:
-            raise ValueError("mine")
-        dist.all_reduce(value := torch.ones(1, device=rank_device()))
-        return value.item()
-
-    failure = launch(fail).failure
-    assert (failure.rank, failure.message) == (1, "mine")

@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from gradclinic import run_ranks
-from gradclinic.ranks import RankError, echo, launch, post, rank_device
+from gradclinic.ranks import RankError, echo, launch, post, rank_device, surroundings
 
 
 def test_ddp_gradients_equal_those_of_the_whole_batch():
@@ -84,13 +84,24 @@ def test_ranks_have_the_launchers_present_folder_path_and_environment(tmp_path, 
     assert run_ranks(look)[1] == (str(tmp_path), "yes", 7, "1")
 
 
-def test_a_file_left_open_is_written_out(tmp_path):
-    def forget(rank):
-        sys.forgotten = open(tmp_path / "log", "w")  # noqa: SIM115
-        sys.forgotten.write("kept")
+def test_a_file_saved_later_does_not_hide_a_module_that_is_in_use(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "mine.py").write_text("VALUE = 7")
+    assert surroundings.search_path()[0] == str(tmp_path)
+    for name in ("random", "_pytest"):  # one that the server imports, and one that only the rank does
+        (tmp_path / f"{name}.py").write_text("")
+    monkeypatch.setenv("TORCH_ANY_SETTING", "needs a new server")
 
-    run_ranks(forget, 1)
-    assert (tmp_path / "log").read_text() == "kept"
+    def look(rank):
+        return random.randint(1, 1), __import__("_pytest").__version__, __import__("mine").VALUE
+
+    assert run_ranks(look, 1) == [(1, pytest.__version__, 7)]
+
+
+def test_a_tensor_that_wraps_others_travels_both_ways():
+    nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
+    [doubled] = run_ranks(lambda rank: nested * 2, 1)
+    assert [row.tolist() for row in doubled.unbind()] == [[2, 2], [2, 2, 2]]
 
 
 def test_prints_are_labelled_in_rank_order_and_nothing_else_is_printed(capfd):

@@ -8,6 +8,6 @@
 
 from gradclinic.ranks.launcher import launch, run_ranks
 from gradclinic.ranks.outcome import Failure, Launch, Output, RankError
-from gradclinic.ranks.worker import post, rank_device
+from gradclinic.ranks.this_rank import post, rank_device
 
 __all__ = ["Failure", "Launch", "Output", "RankError", "launch", "post", "rank_device", "run_ranks"]

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from gradclinic import _torch
-from gradclinic.ranks import names, parcel, worker
+from gradclinic.ranks import names, parcel, this_rank
 from gradclinic.ranks.frames import CELL_FILE, remember_source
 
 # What a rank has of its own, and what IPython puts in a notebook only to protect its kernel.
@@ -55,8 +55,9 @@ class Body:
             if name in notebook and name not in PROVIDED and (sure or not parcel.obstacle(notebook[name]))
         }
         self.modules = names.submodules(self.code, variables.values())
-        # Functions packed together share one copy of their globals. An empty one reveals that copy, so the
-        # cell can run in it, and functions from earlier cells see `rank` and what the cell assigns.
+        # Functions from earlier cells must see `rank` and whatever this cell assigns, so the cell has to run
+        # in their globals. In a rank, all the notebook's functions share one new dictionary of globals. We
+        # send along a function that does nothing, and take that dictionary from its `__globals__`.
         variables["__anchor__"] = types.FunctionType((lambda: None).__code__, notebook)
         self.variables = parcel.pack(variables, "")
         self.settings = _settings()
@@ -67,7 +68,7 @@ class Body:
         vars(self).update(state)
         remember_source(CELL_FILE, self.lines)
         os.environ["MPLBACKEND"] = "module://gradclinic.ranks.figures"
-        device = worker.rank_device()
+        device = this_rank.rank_device()
         variables = parcel.unpack(self.variables, device if device.type == "cuda" else None)
         for module in self.modules:
             importlib.import_module(module)
@@ -84,11 +85,11 @@ class Body:
 
     def __call__(self, rank: int) -> dict[str, Any]:
         world_size = int(os.environ["WORLD_SIZE"])
-        self.namespace.update(rank=rank, world_size=world_size, device=worker.rank_device())
+        self.namespace.update(rank=rank, world_size=world_size, device=this_rank.rank_device())
         try:
             exec(self.code, self.namespace)
             if (result := self.namespace.pop("__result__", None)) is not None:
-                worker.send("output", "result", _bundle(result))
+                this_rank.send("output", "result", _bundle(result))
         finally:
             show_figures()
         return {name: self.namespace[name] for name in self.pull if name in self.namespace}
@@ -97,7 +98,7 @@ class Body:
 def display(*values: Any) -> None:
     """Show values in the notebook, like IPython's function of this name."""
     for value in values:
-        worker.send("output", "display", _bundle(value))
+        this_rank.send("output", "display", _bundle(value))
 
 
 def show_figures() -> None:

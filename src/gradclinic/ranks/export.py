@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from gradclinic.ranks import names
+from gradclinic.ranks import machine, names
 from gradclinic.ranks.body import PROVIDED, compile_cell
 
 _LONGEST_LITERAL = 4000
@@ -25,15 +25,19 @@ Several:      torchrun --nnodes M --node-rank I --master-addr HOST --master-port
 """'''
 
 _CHOOSE = """\
-_one_gpu_each = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-_backend = "nccl" if _one_gpu_each and torch.distributed.is_nccl_available() else "gloo"
+_usable = torch.cuda.is_available() and torch.distributed.is_nccl_available()
+_backend = "nccl" if _usable and torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo"
 """
 
-_JOIN = """\
-device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if _backend == "nccl" else torch.device("cpu")
+_JOIN = f"""\
 if _backend == "nccl":
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     torch.cuda.set_device(device)
-torch.distributed.init_process_group(_backend, device_id=device if _backend == "nccl" else None)
+    # NCCL alone would refuse tensors on the CPU.
+    torch.distributed.init_process_group("{machine.GROUP_BACKENDS["nccl"]}", device_id=device)
+else:
+    device = torch.device("cpu")
+    torch.distributed.init_process_group("gloo")
 rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
 torch.manual_seed(rank)"""
 

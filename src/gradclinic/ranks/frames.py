@@ -1,26 +1,16 @@
-"""Tell the user's lines from the libraries', and name them in the same way on every run."""
+"""Find the user's lines in a stack, and name them in the same way on every run."""
 
 import linecache
 import os
-import site
-import sysconfig
+import sys
 import traceback
+from collections.abc import Iterable
+from types import FrameType
 from typing import NamedTuple
 
-CELL_FILE = "<%%ddp cell>"
+from gradclinic._frames import is_users
 
-_LIBRARIES = (
-    "<frozen ",
-    "<string>",
-    *(
-        os.path.join(folder, "")
-        for folder in (
-            os.path.dirname(os.path.dirname(__file__)),
-            sysconfig.get_path("stdlib"),
-            site.getusersitepackages(),
-        )
-    ),
-)
+CELL_FILE = "<%%ddp cell>"
 
 
 class Frame(NamedTuple):
@@ -29,11 +19,6 @@ class Frame(NamedTuple):
     file: str
     line: int
     function: str
-
-
-def is_users(file: str) -> bool:
-    """Whether the user wrote this file, as opposed to Python, an installed package or gradclinic."""
-    return not (file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file)
 
 
 def is_cell(file: str) -> bool:
@@ -60,9 +45,24 @@ def quote(frame: Frame) -> str:
     return f"{place}: {source}" if source else place
 
 
+def users_lines(stack: tuple[Frame, ...]) -> str:
+    """The user's innermost line, and the calls that led there; empty if the stack has none of theirs."""
+    # A line counts once: recursion repeats it, and so does a comprehension before Python 3.12.
+    lines = {frame[:2]: quote(frame) for frame in reversed(stack) if is_users(frame.file)}
+    return "\n      called from ".join(list(lines.values())[:4])
+
+
+def present_stack() -> tuple[Frame, ...]:
+    """Where the caller stands, outermost frame first."""
+    return _frames_of(traceback.walk_stack(sys._getframe(1)))[::-1]
+
+
 def stack_of(error: BaseException) -> tuple[Frame, ...]:
     """Where an exception was raised, outermost frame first."""
-    levels = traceback.walk_tb(error.__traceback__)
+    return _frames_of(traceback.walk_tb(error.__traceback__))
+
+
+def _frames_of(levels: Iterable[tuple[FrameType, int]]) -> tuple[Frame, ...]:
     return tuple(Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in levels)
 
 

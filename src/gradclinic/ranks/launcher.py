@@ -10,16 +10,25 @@ from typing import Any, TypeVar
 
 import torch
 
-from gradclinic.ranks import link, machine, native, parcel
+from gradclinic.ranks import link, machine, native, parcel, surroundings
 from gradclinic.ranks.echo import Echo, limited
 from gradclinic.ranks.frames import Frame
-from gradclinic.ranks.outcome import SIMULTANEOUS_SECONDS, Failure, Launch, Output, first_failure, whereabouts
+from gradclinic.ranks.outcome import (
+    BACKGROUND_WORK,
+    SIMULTANEOUS_SECONDS,
+    Failure,
+    Launch,
+    Output,
+    first_failure,
+    whereabouts,
+)
 from gradclinic.ranks.worker import Job
 
 T = TypeVar("T")
 
 _START_SECONDS = 120.0  # for imports and joining the group, which `timeout` does not count
 _SETTLE_SECONDS = 1.5  # after a failure, for the other ranks to reach their own end
+_SAVE_SECONDS = 10.0  # after a failure, for background work such as a checkpoint that is being written
 _SCRIPT_EXIT_SECONDS = 1.0  # a finished script exits, as under torchrun, so that no peer waits for ever
 _QUIET_SECONDS = 15.0  # without a post, before `give_up` is asked
 
@@ -63,8 +72,14 @@ def launch(
     function = parcel.pack(fn, f"`{fn.__name__}`" if hasattr(fn, "__name__") else "")
     machine.check_memory(ranks, len(function))
     interface = _loopback_interface()
-    environment = {**link.environment(), "GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
-    job = Job(function, ranks, backend, join_group, environment, os.getcwd(), sys.path, sys.argv)
+    environment = {
+        **surroundings.environment(),
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": interface,
+    }
+    job = Job(
+        function, ranks, backend, join_group, environment, os.getcwd(), surroundings.search_path(), sys.argv
+    )
     echo = Echo(labelled=join_group)
     show = limited(on_output or echo) if join_group else on_output or echo
     watch = _Watch(job, timeout or math.inf, show, on_tick or (lambda: None), give_up)
@@ -95,12 +110,24 @@ class _Watch:
         self.stopping = self.gave_up = False
         self.values: dict[int, bytes] = {}
         self.failures: dict[int, tuple[float, Failure]] = {}
+        self.waiting: dict[int, str] = {}  # what a rank whose code has ended is waiting for
+        self.ended: set[int] = set()
         self.release_at: dict[int, float] = {}
         self.posts: list[list[Any]] = [[] for _ in self.ranks]
         self.standing: list[tuple[Frame, ...]] = [() for _ in self.ranks]
 
     def unfinished(self) -> list[int]:
         return [rank for rank in self.ranks if rank not in self.values and rank not in self.failures]
+
+    def time_left(self) -> float:
+        """Seconds until the ranks are to be stopped; none if all have ended."""
+        if len(self.ended) == self.job.ranks or self.gave_up:
+            return 0
+        deadline = self.deadline
+        if self.failures and BACKGROUND_WORK in self.waiting.values():
+            first_failure_at = min(when for when, _ in self.failures.values())
+            deadline = max(deadline, first_failure_at + _SAVE_SECONDS)
+        return deadline - time.monotonic()
 
     def run(self, server: link.Link) -> None:
         while not server.ready:
@@ -111,18 +138,20 @@ class _Watch:
         server.busy = True
         server.send("start", self.job)
         try:
-            while self.unfinished() and not self.gave_up and (now := time.monotonic()) < self.deadline:
+            while (left := self.time_left()) > 0:
+                now = time.monotonic()
                 for rank in [rank for rank, when in self.release_at.items() if when <= now]:
                     del self.release_at[rank]
                     server.send("release", rank)
-                if event := server.receive(min(now + 0.1, self.deadline, *self.release_at.values()) - now):
+                if event := server.receive(min(now + 0.1, now + left, *self.release_at.values()) - now):
                     self.handle(*event)
                 elif self.give_up and now > self.ask_at:
                     self.ask_at, self.gave_up = math.inf, self.give_up(self.posts)
                 self.on_tick()
         except KeyboardInterrupt as interrupt:
             self.stop(server)
-            interrupt.add_note(whereabouts(self.standing, [rank in self.values for rank in self.ranks]))
+            finished = [rank in self.values for rank in self.ranks]
+            interrupt.add_note(whereabouts(self.standing, finished, self.waiting))
             raise
         self.stop(server)
 
@@ -142,27 +171,57 @@ class _Watch:
         elif kind == "post":
             self.posts[rank].append(_unpack(details[0], rank))
             self.ask_at = now + _QUIET_SECONDS
-        elif kind == "exited":
-            text, stack = native.split(details[1])
-            self.standing[rank] = self.standing[rank] or stack
-            if rank in self.unfinished() and not self.stopping:
-                self.fail(native.crash(rank, details[0], text))
-            elif text:
-                self.on_output(Output(rank, "stderr", text))
-        elif kind == "raised":
-            self.standing[rank] = details[1]
-            if not self.stopping:
-                self.fail(details[0])
-                # For a moment its connections stay open, so that a peer with the same fault gets there too.
-                self.release_at[rank] = now + SIMULTANEOUS_SECONDS
-        elif kind == "returned":
-            self.values[rank] = details[0]
-            if not self.job.join_group:
-                self.release_at[rank] = now + _SCRIPT_EXIT_SECONDS
         elif kind == "running":
             self.starting -= 1
             if not self.starting and not self.failures:
                 self.deadline = now + self.timeout
+        elif kind == "waiting":
+            self.waits(rank, *details)
+        elif kind == "raised":
+            self.raised(rank, *details)
+        elif kind == "ended":
+            self.end(rank, *details)
+        elif kind == "exited":
+            self.exited(rank, *details)
+
+    def waits(self, rank: int, what: str, stack: tuple[Frame, ...]) -> None:
+        if self.failures:  # this rank may have kept the others waiting, so their time to settle starts again
+            self.deadline = time.monotonic() + _SETTLE_SECONDS
+        self.waiting[rank] = what
+        if rank not in self.failures:
+            self.standing[rank] = stack
+
+    def raised(self, rank: int, failure: Failure, stack: tuple[Frame, ...]) -> None:
+        # If a collective failed after the rank's code had ended, the line that started it is the one to keep.
+        self.standing[rank] = self.standing[rank] or stack
+        if not self.stopping:
+            self.fail(failure)
+
+    def end(self, rank: int, result: bytes | None) -> None:
+        """The rank has nothing left to do. Its result is None if it raised."""
+        now = time.monotonic()
+        self.ended.add(rank)
+        if result is not None:
+            self.values[rank] = result
+            if not self.job.join_group:
+                self.release_at[rank] = now + _SCRIPT_EXIT_SECONDS
+        elif rank in self.failures:
+            when, failure = self.failures[rank]
+            # For a moment its connections stay open, so that a peer with the same fault gets there too.
+            self.release_at[rank] = now if failure.lost_peer else when + SIMULTANEOUS_SECONDS
+
+    def exited(self, rank: int, status: int, native_output: bytes) -> None:
+        text, stack = native.split(native_output)
+        self.standing[rank] = self.standing[rank] or stack
+        if not self.stopping:
+            self.ended.add(rank)
+            self.waiting.pop(rank, None)
+        if rank in self.unfinished() and not self.stopping:
+            if status or self.job.join_group:
+                return self.fail(native.crash(rank, status, text))
+            self.values[rank] = parcel.pack(None, "")  # a script may end with `os._exit(0)`
+        if text:
+            self.on_output(Output(rank, "stderr", text))
 
     def fail(self, failure: Failure) -> None:
         now = time.monotonic()
@@ -186,6 +245,7 @@ class _Watch:
             finished=[rank in self.values for rank in self.ranks],
             failures=[self.failures[rank][1] if rank in self.failures else None for rank in self.ranks],
             failure=failure,
+            waiting={rank: what for rank, what in self.waiting.items() if what},
         )
 
 

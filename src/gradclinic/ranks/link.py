@@ -3,57 +3,29 @@
 import atexit
 import contextlib
 import os
-import pickle
 import queue
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
-# The defaults come first so that the user's own settings win. One thread a rank is torchrun's default too.
-_DEFAULTS = {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
-_READ_AT_IMPORT = ("TORCH_", "PYTORCH_", "OMP_", "MKL_", "CUDA_VISIBLE_DEVICES", "PYTHONHASHSEED")
-
-
-def python_command(module: str) -> list[str]:
-    """Run `module.main(channel)` in a new interpreter, where stray prints cannot reach the channel."""
-    setup = "import os, sys; channel = os.dup(1); os.dup2(2, 1); sys.path[:] = sys.argv[1:]"
-    return [sys.executable, "-c", f"{setup}; from {module} import main; main(channel)", *map(str, sys.path)]
-
-
-def environment() -> dict[str, str]:
-    """The environment that ranks start from."""
-    return {**_DEFAULTS, **os.environ}
-
-
-def write(stream: IO[bytes], message: Any) -> None:
-    """Send one message down a pipe."""
-    pickle.dump(message, stream, pickle.HIGHEST_PROTOCOL)
-    stream.flush()
-
-
-def read_all(stream: IO[bytes]) -> Iterator[Any]:
-    """Yield messages until the other end closes or dies, perhaps in the middle of one."""
-    with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
-        while True:
-            yield pickle.load(stream)
+from gradclinic.ranks import surroundings, wire
 
 
 class Link:
     """A running fork server. It serves one launch at a time, and exits when this end is closed."""
 
     def __init__(self) -> None:
-        self.settings = _import_time_settings()
+        self.settings = surroundings.torch_settings()
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the link)
         self.process = subprocess.Popen(
-            python_command("gradclinic.ranks.server"),
+            wire.python_command("gradclinic.ranks.server", surroundings.search_path()),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
             # Asking NVML whether there is a GPU leaves CUDA untouched, which keeps forking safe.
-            env={**environment(), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
+            env={**surroundings.environment(), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
             # An interrupt is for the launcher, which then stops the ranks in good order.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
@@ -68,14 +40,14 @@ class Link:
 
     def _read(self) -> None:
         with self.replies:
-            for event in read_all(self.replies):
+            for event in wire.read_all(self.replies):
                 if not self.closed:
                     self.events.put(event)
         self.events.put(("lost",))
 
     def send(self, *command: Any) -> None:
         with contextlib.suppress(BrokenPipeError):  # `receive` reports it
-            write(self.commands, command)
+            wire.write(self.commands, command)
 
     def receive(self, seconds: float) -> tuple[Any, ...] | None:
         """The next event, or None if there is none in time."""
@@ -115,7 +87,7 @@ def borrow() -> Iterator[Link]:
         link = _idle.pop()
     except IndexError:
         link = Link()
-    if link.process.poll() is not None or link.settings != _import_time_settings():
+    if link.process.poll() is not None or link.settings != surroundings.torch_settings():
         link.close()
         link = Link()
     try:
@@ -133,10 +105,6 @@ def shut_down() -> None:
     _idle.clear()
     for link in list(_links):
         link.close()
-
-
-def _import_time_settings() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_IMPORT)}
 
 
 def _disown() -> None:

@@ -2,13 +2,20 @@
 
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+# On macOS, system libraries that torch uses abort in a process that was forked.
+FORKS = hasattr(os, "fork") and sys.platform != "darwin"
+
+# What `init_process_group` is given. A group of NCCL alone would refuse tensors on the CPU.
+GROUP_BACKENDS = {"gloo": "gloo", "nccl": "cpu:gloo,cuda:nccl"}
+
 # What an idle rank adds. A forked one shares torch's pages with the server; a spawned one shares few.
-_RANK_BYTES = (64 if hasattr(os, "fork") else 256) * 2**20
+_RANK_BYTES = (64 if FORKS else 256) * 2**20
 _CGROUP = Path("/sys/fs/cgroup")
 
 

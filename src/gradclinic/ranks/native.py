@@ -3,7 +3,7 @@
 import re
 import signal
 
-from gradclinic.ranks.frames import Frame
+from gradclinic.ranks.frames import Frame, users_lines
 from gradclinic.ranks.outcome import Failure
 
 _DUMP = re.compile(r"Fatal Python error:|Windows fatal exception:|(Current t|T)hread 0x.*most recent call")
@@ -24,16 +24,20 @@ _NOISE = re.compile(
 
 
 def split(raw: bytes) -> tuple[str, tuple[Frame, ...]]:
-    """Separate the text worth showing from the main thread's stack, if one was dumped."""
+    """Separate the text worth showing from a dumped stack: that of the oldest thread in the user's code."""
     text = raw.decode(errors="replace").replace("\r\n", "\n")
     dump = _DUMP.search(text)
     if dump is None:
         return _NOISE.sub("", text), ()
-    # Threads are listed newest first, so the main thread is last. Names have their non-ASCII escaped.
-    main_thread = text.rpartition("most recent call first")[2]
-    main_thread = _ESCAPE.sub(lambda match: chr(int(match[0][2:], 16)), main_thread)
-    stack = [Frame(file, int(line), function) for file, line, function in _FRAME.findall(main_thread)]
-    return _NOISE.sub("", text[: dump.start()]), tuple(reversed(stack))
+    # Threads are listed newest first, so the main thread is last.
+    stacks = [_stack(thread) for thread in reversed(text.split("most recent call first")[1:])] or [()]
+    stack = next((stack for stack in stacks if users_lines(stack)), stacks[0])
+    return _NOISE.sub("", text[: dump.start()]), stack
+
+
+def _stack(dump: str) -> tuple[Frame, ...]:
+    dump = _ESCAPE.sub(lambda match: chr(int(match[0][2:], 16)), dump)  # non-ASCII names come escaped
+    return tuple(Frame(file, int(line), function) for file, line, function in reversed(_FRAME.findall(dump)))
 
 
 def crash(rank: int, status: int, last_words: str) -> Failure:

@@ -1,14 +1,16 @@
 """What a launch produced, which rank's failure came first, and how to say so."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gradclinic.ranks.frames import Frame, is_users, quote
+from gradclinic.ranks.frames import Frame, users_lines
 
 # Failures this close together have no meaningful order.
 SIMULTANEOUS_SECONDS = 0.25
+
+BACKGROUND_WORK = "work in the background"  # threads, child processes and exit handlers
 
 _PEER_IS_GONE = re.compile(
     r"Connection (closed|reset) by (remote )?peer|remote process exited|ncclRemoteError"
@@ -55,6 +57,9 @@ class Launch:
     finished: list[bool]
     failures: list[Failure | None]
     failure: Failure | None
+    waiting: dict[int, str] = field(
+        default_factory=dict
+    )  # for what, if a rank was stopped after its code ended
 
     def raise_failure(self) -> None:
         """Raise `RankError` if a rank failed."""
@@ -69,7 +74,7 @@ class RankError(RuntimeError):
         super().__init__(message)
         self.launch = launch
         if launch is not None and launch.failure is not None:
-            for note in filter(None, [launch.failure.traceback, *_other_ranks(launch, launch.failure)]):
+            for note in filter(None, [launch.failure.traceback, *_remarks(launch, launch.failure)]):
                 self.add_note(note)
 
     def _render_traceback_(self) -> list[str]:
@@ -102,34 +107,39 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return "ranks " + ", ".join(map(str, ranks))
 
 
-def whereabouts(standing: Sequence[tuple[Frame, ...]], finished: Sequence[bool]) -> str:
+def whereabouts(
+    standing: Sequence[tuple[Frame, ...]], finished: Sequence[bool], waiting: Mapping[int, str] | None = None
+) -> str:
     """The user's line at which each rank stands, with the calls that led there."""
     places: dict[str, list[int]] = {}
     for rank, stack in enumerate(standing):
-        place = "had finished" if finished[rank] else f"at {_place(stack) or 'an unknown line'}"
+        lines = users_lines(stack)
+        if finished[rank]:
+            place = "had finished"
+        elif waiting and waiting.get(rank):
+            place = f"had run to the end, and waited for {waiting[rank]}" + (lines and f" at {lines}")
+        else:
+            place = f"at {lines or 'an unknown line'}"
         places.setdefault(place, []).append(rank)
     return "\n".join(f"  {name_ranks(ranks)} {place}" for place, ranks in places.items())
 
 
-def _place(stack: tuple[Frame, ...]) -> str:
-    # A line counts once: recursion repeats it, and so does a comprehension before Python 3.12.
-    lines = {frame[:2]: quote(frame) for frame in reversed(stack) if is_users(frame.file)}
-    return "\n      called from ".join(list(lines.values())[:4])
-
-
 def _headline(launch: Launch, failure: Failure) -> str:
     if failure.how == "timeout":
-        return f"{failure.message}\n{whereabouts(launch.standing, launch.finished)}"
+        return f"{failure.message}\n{whereabouts(launch.standing, launch.finished, launch.waiting)}"
     if failure.how == "raised":
         return f"rank {failure.rank} raised {failure.type}" + (failure.message and f": {failure.message}")
-    place = _place(launch.standing[failure.rank])
+    place = users_lines(launch.standing[failure.rank])
     return f"rank {failure.rank} {failure.message}" + (place and f"\n  at {place}")
 
 
-def _other_ranks(launch: Launch, first: Failure) -> list[str]:
-    """One line for each distinct fate of the other ranks."""
+def _remarks(launch: Launch, first: Failure) -> list[str]:
+    """What to do about a timeout; after any other failure, one line for each distinct fate of the rest."""
     if first.how == "timeout":
-        advice = "If the ranks were only slow, allow more time: --timeout S in a cell, timeout=S in a call."
+        advice = (
+            "If the ranks were only slow, allow more time with --timeout S, or lift the limit with "
+            "--timeout inf. In a call, that is timeout=S or timeout=None."
+        )
         return [advice] if first.message.startswith("timed out") else []
     fates: dict[str, list[int]] = {}
     for rank, failure in enumerate(launch.failures):
@@ -146,4 +156,6 @@ def _other_ranks(launch: Launch, first: Failure) -> list[str]:
         else:
             fate = (failure.type and f"raised {failure.type}: ") + failure.message.partition("\n")[0]
         fates.setdefault(fate, []).append(rank)
+    if cut_off := [rank for rank, what in sorted(launch.waiting.items()) if what == BACKGROUND_WORK]:
+        fates[f"had unfinished {BACKGROUND_WORK}, which was stopped"] = cut_off
     return [f"({name_ranks(ranks)} {fate})" for fate, ranks in fates.items()]

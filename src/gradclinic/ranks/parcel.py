@@ -5,6 +5,7 @@ import io
 import linecache
 import marshal
 import pickle
+import sys
 import types
 import weakref
 from collections.abc import Iterator
@@ -44,22 +45,23 @@ def obstacle(value: Any) -> str | None:
     return None
 
 
-def unpack(parcel: bytes, gpu: torch.device | None = None) -> Any:
-    """Rebuild a value. Tensors that were on a GPU go to the device `gpu`; with None they stay put."""
-
-    def relocate(storage: Any, location: str) -> Any:
-        if gpu is None or location == "cpu":
-            return None
-        return storage if gpu.type == "cpu" else storage.to(device=gpu)
-
+def unpack(parcel: bytes, device: torch.device | None = None) -> Any:
+    """Rebuild a value. Tensors that were on a GPU go to `device`; with None they stay where they were."""
     if parcel.startswith(pickle.PROTO):
         value, sources, classes = pickle.loads(parcel)
     else:
-        value, sources, classes = torch.load(io.BytesIO(parcel), map_location=relocate, weights_only=False)
+        value, sources, classes = torch.load(io.BytesIO(parcel), _map_location(device), weights_only=False)
     for file, lines in sources.items():
         remember_source(file, lines)
     _received_classes.update({cls: key for key, cls in classes.items()})
     return value
+
+
+def _map_location(device: torch.device | None) -> torch.device | dict[str, str] | None:
+    # Not a function, with which torch refuses to load subclasses of Tensor that wrap other tensors.
+    if device is None or device.type == "cpu":
+        return device
+    return {f"cuda:{index}": str(device) for index in range(torch.cuda.device_count())}
 
 
 def received_classes() -> dict[str, type]:
@@ -80,10 +82,10 @@ def _pack(value: Any, returning: bool) -> bytes:
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, obj: Any) -> Any:
-            if isinstance(
-                obj, torch.TypedStorage | torch.UntypedStorage
-            ):  # torch.save never lets one get here
-                raise _HasTensors
+            if isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
+                raise _HasTensors  # never under torch.save, which takes storages out before this is asked
+            if isinstance(obj, torch.Tensor) and _is_dtensor(obj):
+                raise TypeError("a DTensor is spread over the ranks, though its `.full_tensor()` can travel")
             if isinstance(obj, types.CodeType):
                 if is_cell(obj.co_filename):
                     sources[obj.co_filename] = linecache.getlines(obj.co_filename)
@@ -107,6 +109,11 @@ def _pack(value: Any, returning: bool) -> bytes:
         vars(module).update(Pickler=Pickler)
         torch.save((value, sources, classes), buffer := io.BytesIO(), module, pickle.HIGHEST_PROTOCOL)
     return buffer.getvalue()
+
+
+def _is_dtensor(tensor: torch.Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded wherever one exists
+    return module is not None and isinstance(tensor, module.DTensor)
 
 
 def _with_grad(rebuild: Any, arguments: tuple[Any, ...], grad: torch.Tensor) -> torch.Tensor:

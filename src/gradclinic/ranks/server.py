@@ -15,6 +15,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -23,8 +24,7 @@ from typing import IO, Any
 
 import torch.distributed as dist
 
-from gradclinic import _torch
-from gradclinic.ranks import link, worker
+from gradclinic.ranks import machine, preload, wire, worker
 
 _NATIVE_BYTES = 100_000
 _END_OF_STACK = re.compile(rb'(File "<string>", line 1 in <module>|\n  \.\.\.)\r?\n')
@@ -38,7 +38,7 @@ class _Rank:
         (stdin, requests), (messages, stdout), (native, stderr) = os.pipe(), os.pipe(), os.pipe()
         inherited += [requests, messages, native]
         self.popen, self.unsent = None, None
-        if hasattr(os, "fork"):
+        if machine.FORKS:
             self.pid = os.fork()
             if self.pid == 0:
                 try:
@@ -50,7 +50,7 @@ class _Rank:
                 finally:
                     os._exit(1)
         else:
-            command = link.python_command("gradclinic.ranks.worker")
+            command = wire.python_command("gradclinic.ranks.worker", sys.path)
             self.popen = subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr)
             self.pid, self.unsent = self.popen.pid, (rank, job)
         for descriptor in (stdin, stdout, stderr):
@@ -65,7 +65,7 @@ class _Rank:
             status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         else:
             with contextlib.suppress(OSError):
-                link.write(self.requests, self.unsent)
+                wire.write(self.requests, self.unsent)
             status = self.popen.wait()
         self.kill()  # what it started, such as DataLoader workers
         self.alive = False
@@ -77,7 +77,7 @@ class _Rank:
 
     def _relay(self, send: Callable[..., None]) -> None:
         with self.messages:
-            for kind, *details in link.read_all(self.messages):
+            for kind, *details in wire.read_all(self.messages):
                 send(kind, self.rank, *details)
 
     def _collect(self, pipe: IO[bytes]) -> None:
@@ -92,7 +92,7 @@ class _Rank:
             if hasattr(signal, "SIGUSR2"):
                 os.kill(self.pid, signal.SIGUSR2)  # answered even while the rank holds the GIL
             else:
-                link.write(self.requests, "stack")
+                wire.write(self.requests, "stack")
 
     def kill(self) -> None:
         if self.alive:
@@ -120,6 +120,7 @@ class _Group:
                     is_master=True,
                     wait_for_workers=False,
                     master_listen_fd=listener.detach(),
+                    use_libuv=False,  # Windows builds of torch have none
                 )
             self.threads = [_thread(rank.attend, send) for rank in self.ranks]
         except BaseException:
@@ -148,30 +149,23 @@ def _thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:
     return thread
 
 
-def _preload() -> None:
-    """Do once what each rank would otherwise do for itself."""
-    _torch.import_what_ddp_imports()
-    for module in ("cloudpickle", "numpy.random", "gradclinic.ranks.body"):
-        with contextlib.suppress(ImportError):  # torch can do without numpy
-            importlib.import_module(module)
-    importlib.invalidate_caches()  # ranks must find modules that are written later
-    gc.freeze()  # or each rank's first collection would copy every page that holds an object
-
-
 def main(channel: int) -> None:
     """Obey the launcher until it closes the pipe, which even a SIGKILL does for it."""
     commands, replies, lock = os.fdopen(os.dup(0), "rb"), os.fdopen(channel, "wb"), threading.Lock()
 
     def send(*event: Any) -> None:
         with lock, contextlib.suppress(OSError):
-            link.write(replies, event)
+            wire.write(replies, event)
 
-    if hasattr(os, "fork"):
-        _preload()
+    if machine.FORKS:
+        worker.adapt_process()
+        preload.import_for_every_rank()
+        importlib.invalidate_caches()  # ranks must find modules that are written later
+        gc.freeze()  # or each rank's first collection would copy every page that holds an object
     send("ready")
     group = None
     try:
-        for command, argument in link.read_all(commands):
+        for command, argument in wire.read_all(commands):
             if command == "start":
                 group = _Group(argument, send, [commands.fileno(), channel])
             elif command == "release" and group:

@@ -1,11 +1,9 @@
-"""Inside one rank: set the process up, join the group, call the function and report how it went."""
+"""The life of one rank: set the process up, join the group, call the function and report how it went."""
 
 import contextlib
 import faulthandler
 import functools
-import gc
 import importlib
-import io
 import multiprocessing
 import os
 import random
@@ -14,7 +12,9 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 from gradclinic import _torch
-from gradclinic.ranks import frames, link, machine, parcel
+from gradclinic.ranks import ending, frames, machine, parcel, preload, this_rank, wire
 from gradclinic.ranks.outcome import Failure
 
 
@@ -42,111 +42,88 @@ class Job:
     scratch: str = ""
 
 
-@dataclass(frozen=True)
-class _ThisRank:
-    pid: int
-    device: torch.device
-    messages: IO[bytes]
-
-
-_this: _ThisRank | None = None
-_sending = threading.RLock()
 _kept_alive: list[Any] = []
-
-
-def post(record: Any) -> None:
-    """Send a record to `Launch.posts` now, so that it survives a crash or a hang later in this rank."""
-    send("post", parcel.pack(record, "the posted record", returning=True))
-
-
-def rank_device() -> torch.device:
-    """The device of the calling rank: its own GPU under NCCL, the CPU under gloo."""
-    return _this_rank().device
-
-
-def send(*message: Any) -> None:
-    """Send a message to the launcher."""
-    with _sending:
-        link.write(_this_rank().messages, message)
-
-
-def _this_rank() -> _ThisRank:
-    if _this is None or _this.pid != os.getpid():
-        raise RuntimeError("this works only inside a rank: in a %%ddp cell, or a function given to run_ranks")
-    return _this
-
-
-class _Stream(io.RawIOBase):
-    """The bytes under `sys.stdout` or `sys.stderr`, sent in order with the rank's other messages."""
-
-    def __init__(self, name: str, descriptor: int) -> None:
-        self.name, self.descriptor = name, descriptor
-
-    def writable(self) -> bool:
-        return True
-
-    def fileno(self) -> int:
-        return self.descriptor
-
-    def write(self, data: Any) -> int:
-        if _this is None or _this.pid != os.getpid():
-            return os.write(self.descriptor, data)  # a DataLoader worker's message could split the rank's
-        if data:
-            send("output", self.name, bytes(data).decode(errors="replace"))
-        return len(data)
 
 
 def run(rank: int, job: Job, requests: IO[bytes], messages: IO[bytes]) -> None:
     """Be a rank, and then wait to be killed: no destructor runs, and no peer loses its connection early."""
-    global _this
-    _this = _ThisRank(os.getpid(), machine.device_of(rank, job.backend), messages)
+    this_rank.begin(machine.device_of(rank, job.backend), messages)
     try:
         _isolate(job, requests)
-        _imitate_launcher(rank, job)
-        gpu = _this.device if job.backend == "nccl" else None
-        if gpu:
-            torch.cuda.set_device(gpu)
-        function = parcel.unpack(job.function, gpu)
-        # pickle looks classes up in `__main__`, when the user's code saves a model or gathers objects.
-        vars(sys.modules["__main__"]).update(parcel.received_classes() | vars(sys.modules["__main__"]))
-        if job.join_group:
-            dist.init_process_group(job.backend, device_id=gpu)
-        _seed(rank)
-        send("running")
-        value = None
-        try:
-            value = function(rank)
-        except SystemExit as request:
-            if request.code not in (None, 0):
-                raise
-        report: tuple[Any, ...] = ("returned", parcel.pack(value, "the result", returning=True))
+        function = _prepare(rank, job)
+        this_rank.send("running")
+        value = _call(function, rank)
+        ending.wait_for_work()
+        result = parcel.pack(value, "the result", returning=True)
     except BaseException as error:
-        failure = Failure(rank, "raised", type(error).__name__, str(error), frames.short_traceback(error))
-        report = ("raised", failure, frames.stack_of(error))
         _kept_alive.append(error)
-    _flush_files()
-    send(*report)
+        failure = Failure(
+            rank, "raised", type(error).__name__, _message(error), frames.short_traceback(error)
+        )
+        this_rank.send("raised", failure, frames.stack_of(error))
+        ending.wait_for_threads()
+        result = None
+    ending.run_exit_handlers()
+    this_rank.send("ended", result)
     while True:
         time.sleep(3600)
 
 
-def _isolate(job: Job, requests: IO[bytes]) -> None:
-    """Arrange for this process to be heard, inspected and killed whole, whatever the user's code does."""
-    if hasattr(os, "setpgid"):
-        os.setpgid(0, 0)
-    with open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), 0)
-    for name, descriptor in (("stdout", 1), ("stderr", 2)):
-        stream: Any = _Stream(name, descriptor)
-        setattr(sys, name, io.TextIOWrapper(stream, "utf-8", "backslashreplace", "\n", write_through=True))
-    warnings.formatwarning = _format_warning
-    faulthandler.enable(2)
-    if hasattr(signal, "SIGUSR2"):
-        faulthandler.register(signal.SIGUSR2, 2)
-    # DataLoader workers keep sockets in multiprocessing's folder, which a killed process cannot remove.
-    vars(multiprocessing.current_process())["_config"]["tempdir"] = job.scratch
-    threading.Thread(target=_follow_server, args=(requests, job.scratch), daemon=True).start()
+def _prepare(rank: int, job: Job) -> Callable[[int], Any]:
+    """All that comes before the user's code, and that the timeout does not count."""
+    _imitate_launcher(rank, job)
+    gpu = this_rank.rank_device() if job.backend == "nccl" else None
+    if gpu:
+        torch.cuda.set_device(gpu)
+    function = parcel.unpack(job.function, gpu)
+    # pickle looks classes up in `__main__`, when the user's code saves a model or gathers objects.
+    vars(sys.modules["__main__"]).update(parcel.received_classes() | vars(sys.modules["__main__"]))
+    if job.join_group:
+        dist.init_process_group(machine.GROUP_BACKENDS[job.backend], device_id=gpu)
+    _seed(rank)
+    return function
 
+
+def _call(function: Callable[[int], Any], rank: int) -> Any:
+    """The function's result; None if it called `sys.exit` without an error."""
+    try:
+        return function(rank)
+    except SystemExit as request:
+        if request.code not in (None, 0):
+            raise
+        return None
+    finally:
+        if not this_rank.is_rank():
+            _exit_forked_child(sys.exception())
+
+
+def _exit_forked_child(error: BaseException | None) -> None:
+    """A process that the user's code forked has run to that code's end. Exit with Python's status for it."""
+    status = 0
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        status = error.code or 0
+    elif error is not None:
+        traceback.print_exception(error)
+        status = 1
+    ending.flush_streams()
+    os._exit(status)
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:  # the user's own `__str__`
+        return "<exception str() failed>"
+
+
+def adapt_process() -> None:
+    """The changes that are the same for every rank. A fork server makes them once, before it forks."""
+    this_rank.capture_output()
+    warnings.formatwarning = _format_warning
+    ending.track_collectives()
+    # Windows builds of torch have no libuv, and `init_process_group` asks for it even to join a store.
+    rendezvous: Any = sys.modules[dist.rendezvous.__module__]
+    rendezvous.TCPStore = functools.partial(rendezvous.TCPStore, use_libuv=False)
     destroy = dist.destroy_process_group
 
     @functools.wraps(destroy)
@@ -158,14 +135,24 @@ def _isolate(job: Job, requests: IO[bytes]) -> None:
     dist.destroy_process_group = destroy_but_keep
 
 
+def _isolate(job: Job, requests: IO[bytes]) -> None:
+    """Arrange for this process to be inspected and killed whole, whatever the user's code does."""
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    faulthandler.enable(2)
+    if hasattr(signal, "SIGUSR2"):
+        faulthandler.register(signal.SIGUSR2, 2)
+    # DataLoader workers keep sockets in multiprocessing's folder, which a killed process cannot remove.
+    vars(multiprocessing.current_process())["_config"]["tempdir"] = job.scratch
+    threading.Thread(target=_follow_server, args=(requests, job.scratch), daemon=True).start()
+
+
 def _imitate_launcher(rank: int, job: Job) -> None:
     """Take on the launcher's present surroundings, and the variables that torchrun would set."""
-    os.chdir(job.folder)
-    sys.path[:], sys.argv[:] = job.path, job.argv
-    for name in os.environ.keys() - job.environment.keys():
-        del os.environ[name]
+    adopt_surroundings(job)
     os.environ.update(
-        job.environment,
         RANK=str(rank),
         LOCAL_RANK=str(rank),
         GROUP_RANK="0",
@@ -175,6 +162,14 @@ def _imitate_launcher(rank: int, job: Job) -> None:
         MASTER_PORT=str(job.port),
         TORCHELASTIC_USE_AGENT_STORE="True",  # join the server's store; rank 0 opens none of its own
     )
+
+
+def adopt_surroundings(job: Job) -> None:
+    os.chdir(job.folder)
+    sys.path[:], sys.argv[:] = job.path, job.argv
+    for name in os.environ.keys() - job.environment.keys():
+        del os.environ[name]
+    os.environ.update(job.environment)
 
 
 def _seed(rank: int) -> None:
@@ -196,16 +191,8 @@ def _format_warning(
     return f"{category.__name__}: {text}\n{place if frames.is_users(filename) else ''}"
 
 
-def _flush_files() -> None:
-    """Write out the files that the user left open, as a normal exit would."""
-    for candidate in gc.get_objects():
-        if type(candidate) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-            with contextlib.suppress(OSError, ValueError), _sending:
-                candidate.flush()
-
-
 def _follow_server(requests: IO[bytes], scratch: str) -> None:
-    for _ in link.read_all(requests):
+    for _ in wire.read_all(requests):
         faulthandler.dump_traceback(2)
     shutil.rmtree(scratch, ignore_errors=True)  # the server is dead, so nobody else will
     kill_tree(os.getpid())
@@ -231,5 +218,7 @@ def kill_tree(pid: int) -> None:
 def main(channel: int) -> None:
     """Where a spawned rank begins; a forked one goes straight to `run`."""
     requests = os.fdopen(os.dup(0), "rb")
-    rank, job = next(link.read_all(requests))
+    rank, job = next(wire.read_all(requests))
+    adapt_process()
+    preload.import_for_every_rank()
     run(rank, job, requests, os.fdopen(channel, "wb"))

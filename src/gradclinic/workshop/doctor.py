@@ -8,7 +8,7 @@ from importlib import import_module, metadata
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import gradclinic
 from gradclinic.ranks import launch, rank_device
@@ -37,10 +37,14 @@ def _versions() -> str:
 
 
 def _devices() -> str:
-    gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
+    count = torch.cuda.device_count()
+    if count and not torch.cuda.is_available():
+        gpus = "no GPU that this torch and this driver can use, and the lessons need none"
+    else:
+        gpus = ", ".join(map(torch.cuda.get_device_name, range(count))) or "no GPU, and the lessons need none"
     replicas = gradclinic.DataParallel(torch.nn.Linear(1, 1))
     replicas(torch.ones(2, 1)).sum().backward()
-    return f"{', '.join(gpus) or 'no GPU, and the lessons need none'}; DataParallel: {replicas.mode}"
+    return f"{gpus}; DataParallel: {replicas.mode}"
 
 
 def _graph() -> str:
@@ -51,18 +55,18 @@ def _graph() -> str:
     return "drew an autograd graph, and one of torchviz's"
 
 
-def _add_ranks(rank: int) -> int:
-    total = torch.tensor(rank + 1, device=rank_device())
-    dist.all_reduce(total)
-    return int(total)
+def _train_step(rank: int) -> float:
+    model = DistributedDataParallel(torch.nn.Linear(1, 1).to(rank_device()))
+    model(torch.tensor([rank + 1.0], device=rank_device())).backward()
+    return model.module.weight.grad.item()
 
 
 def _ranks() -> str:
-    result = launch(_add_ranks, ranks=2)
+    result = launch(_train_step, ranks=2)
     result.raise_failure()
-    if result.values != [3, 3]:
-        raise RuntimeError(f"the ranks added 1 and 2, and got {result.values}")
-    return f"two ranks ran an all-reduce; backend {result.backend}"
+    if result.values != [1.5, 1.5]:
+        raise RuntimeError(f"DDP averaged gradients of 1 and 2, and the ranks got {result.values}")
+    return f"two ranks ran a DDP backward; backend {result.backend}"
 
 
 def _widgets() -> str:

@@ -1,0 +1,26 @@
+"""How the launcher, the server and the ranks start each other and talk down pipes."""
+
+import contextlib
+import pickle
+import sys
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+
+def python_command(module: str, path: Sequence[str]) -> list[str]:
+    """Run `module.main(channel)` in a new interpreter, where stray prints cannot reach the channel."""
+    setup = "import os, sys; channel = os.dup(1); os.dup2(2, 1); sys.path[:] = sys.argv[1:]"
+    return [sys.executable, "-c", f"{setup}; from {module} import main; main(channel)", *path]
+
+
+def write(stream: IO[bytes], message: Any) -> None:
+    """Send one message down a pipe."""
+    pickle.dump(message, stream, pickle.HIGHEST_PROTOCOL)
+    stream.flush()
+
+
+def read_all(stream: IO[bytes]) -> Iterator[Any]:
+    """Yield messages until the other end closes or dies, perhaps in the middle of one."""
+    with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+        while True:
+            yield pickle.load(stream)
