@@ -291,6 +291,29 @@ def live_process_groups() -> list[Any]:
     return list(_world.pg_map)
 
 
+def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a scheduler has wrapped this optimizer's `step`, to check the order of the two steps."""
+    return hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched")
+
+
+def reduce_scheduled(optimizer: torch.optim.Optimizer) -> tuple[Any, ...]:
+    """How to pickle such an optimizer. Plain pickling drops the wrapper, and the scheduler then warns."""
+    reduced: Any = optimizer.__reduce_ex__(2)
+    create, arguments, state = reduced[:3]
+    has_stepped = getattr(optimizer, "_opt_called", False)
+    return create, arguments, (state, has_stepped), None, None, _restore_scheduled
+
+
+def _restore_scheduled(optimizer: Any, saved: tuple[Any, bool]) -> None:
+    class OnlyWraps(torch.optim.lr_scheduler.LRScheduler):
+        def _initial_step(self) -> None:
+            pass
+
+    state, optimizer._opt_called = saved
+    optimizer.__setstate__(state)
+    OnlyWraps(optimizer)
+
+
 def print_options() -> dict[str, Any]:
     """The keyword arguments that make `torch.set_printoptions` restore the present options."""
     from torch._tensor_str import PRINT_OPTS

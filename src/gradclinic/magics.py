@@ -9,12 +9,13 @@ from gradclinic.course import skipped
 from gradclinic.explain.joined import proves_hang
 from gradclinic.explain.report import Report
 from gradclinic.explain.session import Session
+from gradclinic.ranks import lost_names
 from gradclinic.ranks.cell import Cell
 from gradclinic.ranks.frames import CELL_FILE
 
 
 def register(ipython: Any) -> None:
-    """Add the magics to a running IPython, and the hint for a lesson's cell that was run too early."""
+    """Add the magics to a running IPython, and the hints for a cell that lacks a variable."""
 
     def ddp(line: str, source: str) -> None:
         """Run the cell on fresh processes that form a torch.distributed group.
@@ -24,6 +25,7 @@ def register(ipython: Any) -> None:
         --ranks N           how many processes (2)
         --timeout S         stop after S seconds and say where each rank stands (60; inf for no limit)
         --backend B         gloo for the CPU or nccl for one GPU a rank (nccl if there are enough GPUs)
+        --keep NAME[,NAME]  bring rank 0's variables back under their own names, for the next cell
         --pull NAME[,NAME]  bring variables back, each as a list with one value per rank
         --explain           find the lines behind an autograd or DDP error
         --export FILE       write the cell as a torchrun script instead of running it
@@ -62,6 +64,16 @@ def register(ipython: Any) -> None:
     ipython.register_magic_function(ddp, "cell")
     ipython.register_magic_function(explain, "cell")
     ipython.events.register("post_run_cell", skipped.tell)
+    ipython.events.register("post_run_cell", _tell_of_lost_name)
+
+
+def _tell_of_lost_name(result: Any) -> None:
+    from IPython import get_ipython
+
+    hint = result and lost_names.hint(result.error_in_exec)
+    # In a lesson, the name more likely comes from a cell that was skipped.
+    if hint and not skipped.advice(result.info.raw_cell, get_ipython().user_ns):
+        print(hint, file=sys.stderr)
 
 
 def _compile_cell(ipython: Any, source: str) -> tuple[str, Any, Any]:

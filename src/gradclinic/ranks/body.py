@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from gradclinic import _torch
-from gradclinic.ranks import names, parcel, this_rank
+from gradclinic.ranks import ending, homecoming, names, parcel, this_rank
 from gradclinic.ranks.frames import CELL_FILE, remember_source
 
 # What a rank has of its own, and what IPython puts in a notebook only to protect its kernel.
@@ -37,21 +37,26 @@ def compile_cell(source: str | ast.Module) -> types.CodeType:
 
 
 class Body:
-    """A cell as a function of the rank, which returns the variables named in `pull`."""
+    """A cell as a function of the rank, which returns the variables named in `pull` and `keep`."""
 
-    def __init__(self, header: str, source: str, notebook: dict[str, Any], pull: Sequence[str]) -> None:
+    def __init__(
+        self, header: str, source: str, notebook: dict[str, Any], pull: Sequence[str], keep: Sequence[str]
+    ) -> None:
+        self.pull, self.keep = pull, keep
         # The `%%ddp` line is line 1, as it is in the editor's margin.
-        self.lines, self.pull = f"{header}\n{source}\n".splitlines(keepends=True), pull
+        self.lines = f"{header}\n{source}\n".splitlines(keepends=True)
         remember_source(CELL_FILE, self.lines)
         tree = ast.parse(f"\n{source}", CELL_FILE)
         last = tree.body[-1] if tree.body else None
         if isinstance(last, ast.Expr) and not _ends_in_semicolon(last, self.lines):
-            keep = ast.Assign([ast.Name("__result__", ast.Store())], last.value)
-            tree.body[-1] = ast.fix_missing_locations(ast.copy_location(keep, last))
+            store = ast.Assign([ast.Name("__result__", ast.Store())], last.value)
+            tree.body[-1] = ast.fix_missing_locations(ast.copy_location(store, last))
         self.code = compile_cell(tree)
+        # A kept variable that the cell leaves alone goes along too, so that it stays tied to the others.
+        wanted = dict.fromkeys(keep, False) | names.inputs(self.code)
         variables = {
             name: notebook[name]
-            for name, sure in names.inputs(self.code).items()
+            for name, sure in wanted.items()
             if name in notebook and name not in PROVIDED and (sure or not parcel.obstacle(notebook[name]))
         }
         self.modules = names.submodules(self.code, variables.values())
@@ -83,7 +88,7 @@ class Body:
         if getattr(self.namespace.get("display"), "__module__", "") == "IPython.core.display_functions":
             del self.namespace["display"]
 
-    def __call__(self, rank: int) -> dict[str, Any]:
+    def __call__(self, rank: int) -> homecoming.Luggage:
         world_size = int(os.environ["WORLD_SIZE"])
         self.namespace.update(rank=rank, world_size=world_size, device=this_rank.rank_device())
         try:
@@ -92,7 +97,9 @@ class Body:
                 this_rank.send("output", "result", _bundle(result))
         finally:
             show_figures()
-        return {name: self.namespace[name] for name in self.pull if name in self.namespace}
+        if self.pull or self.keep:
+            ending.wait_for_work()  # a collective or a thread may still be writing to the values
+        return homecoming.pack(self.namespace, self.pull, self.keep, rank)
 
 
 def display(*values: Any) -> None:

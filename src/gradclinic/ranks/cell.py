@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from gradclinic.ranks import export, machine
+from gradclinic.ranks import export, homecoming, lost_names, machine, names
 from gradclinic.ranks.body import Body
 from gradclinic.ranks.launcher import launch
 from gradclinic.ranks.outcome import Launch
@@ -22,7 +22,8 @@ from gradclinic.ranks.parcel import CannotSend
 from gradclinic.ranks.transcript import Transcript
 
 USAGE = (
-    "%%ddp [--ranks N] [--timeout S] [--backend gloo|nccl] [--pull NAME[,NAME]] [--explain] [--export FILE]"
+    "%%ddp [--ranks N] [--timeout S] [--backend gloo|nccl] [--keep NAME[,NAME]] [--pull NAME[,NAME]] "
+    "[--explain] [--export FILE]"
 )
 
 
@@ -33,6 +34,7 @@ class Options:
     ranks: int
     timeout: float
     backend: str | None
+    keep: list[str]
     pull: list[str]
     explain: bool
     export: Path | None
@@ -49,7 +51,8 @@ def parse_options(line: str) -> Options:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--timeout", type=float, default=60)
     parser.add_argument("--backend", choices=["gloo", "nccl"])
-    parser.add_argument("--pull", type=lambda text: text.split(","), action="extend", default=[])
+    for option in ("--keep", "--pull"):
+        parser.add_argument(option, type=lambda text: text.split(","), action="extend", default=[])
     parser.add_argument("--explain", action="store_true")
     parser.add_argument("--export", type=Path)
     words = shlex.shlex(line, posix=True)
@@ -59,11 +62,14 @@ def parse_options(line: str) -> Options:
         parser.error(f"--ranks must be 1 or more, not {options.ranks}")
     if not options.timeout > 0:
         parser.error(f"--timeout must be a positive number of seconds, or inf, not {options.timeout:g}")
-    for name in options.pull:
-        if not name.isidentifier() or keyword.iskeyword(name):
-            parser.error(f"--pull takes variable names separated by commas, not {name!r}")
-    if options.export and (options.pull or options.explain):
-        parser.error("--export writes the cell without running it, so --pull and --explain do not apply")
+    for option, variables in (("--keep", options.keep), ("--pull", options.pull)):
+        for name in variables:
+            if not name.isidentifier() or keyword.iskeyword(name):
+                parser.error(f"{option} takes variable names separated by commas and no spaces, not {name!r}")
+    if both := set(options.keep) & set(options.pull):
+        parser.error(f"{min(both)} cannot be both rank 0's value (--keep) and a list of each rank's (--pull)")
+    if options.export and (options.keep or options.pull or options.explain):
+        parser.error("--export writes the cell without running it: --keep, --pull and --explain do not apply")
     return options
 
 
@@ -72,6 +78,7 @@ class Cell:
 
     def __init__(self, shell: Any, line: str, source: str) -> None:
         self.shell, self.line, self.source = shell, line, source
+        self.assigned: set[str] = set()
         with _without_traceback():
             self.options = parse_options(line)
 
@@ -82,7 +89,8 @@ class Cell:
             backend = machine.choose_backend(options.ranks, options.backend)
             machine.check_memory(options.ranks, 0)  # before anything that takes time for each rank
             transcript = Transcript(options.ranks)
-            body = Body(f"%%ddp {self.line}", self.source, self.shell.user_ns, options.pull)
+            body = Body(f"%%ddp {self.line}", self.source, self.shell.user_ns, options.pull, options.keep)
+            self.assigned = names.outputs(body.code)
             progress = _Progress(self.shell, machine.describe(options.ranks, backend), transcript)
             try:
                 return launch(
@@ -100,14 +108,11 @@ class Cell:
                     _show(self.shell, transcript)
 
     def finish(self, result: Launch) -> None:
-        """Raise the launch's failure, or else put the pulled variables in the notebook."""
+        """Raise the launch's failure, or else put the kept and pulled variables in the notebook."""
         result.raise_failure()
-        pulled = [values or {} for values in result.values]  # None after `sys.exit()`
-        found = [name for name in self.options.pull if any(name in values for values in pulled)]
-        self.shell.user_ns.update({name: [values.get(name) for values in pulled] for name in found})
+        lost_names.remember(self.assigned)
         with _without_traceback():
-            if missing := [name for name in self.options.pull if name not in found]:
-                raise ValueError(f"--pull: no rank has a variable named {' or '.join(missing)}")
+            homecoming.unpack(result.values, self.shell.user_ns, self.options.pull, self.options.keep)
 
     def export(self) -> None:
         """Write the cell as a torchrun script, and say what it lacks."""

@@ -1,11 +1,12 @@
 """Find the user's lines in a stack, and name them in the same way on every run."""
 
+import hashlib
 import linecache
 import os
 import sys
 import traceback
 from collections.abc import Iterable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from gradclinic._frames import is_users
@@ -30,6 +31,15 @@ def is_cell(file: str) -> bool:
 def remember_source(file: str, lines: list[str]) -> None:
     """Make a cell's source available to tracebacks, warnings and `inspect`."""
     linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
+
+
+def under_lasting_name(code: CodeType) -> CodeType:
+    """Code from the present `%%ddp` cell, under a file name that the next cell will not take over."""
+    lines = linecache.getlines(CELL_FILE)
+    file = f"<%%ddp cell {hashlib.sha256(''.join(lines).encode()).hexdigest()[:8]}>"
+    remember_source(file, lines)
+    constants = [under_lasting_name(each) if isinstance(each, CodeType) else each for each in code.co_consts]
+    return code.replace(co_filename=file, co_consts=tuple(constants))
 
 
 def quote(frame: Frame) -> str:

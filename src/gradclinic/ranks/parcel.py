@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from gradclinic.ranks.frames import is_cell, remember_source
+from gradclinic import _torch
+from gradclinic.ranks.frames import CELL_FILE, is_cell, remember_source, under_lasting_name
 
 # A class that came back by value would overwrite the original's methods with copies, cut off from the
 # notebook's globals. So the launcher remembers what it sent, and a rank returns only the key.
@@ -87,11 +88,15 @@ def _pack(value: Any, returning: bool) -> bytes:
             if isinstance(obj, torch.Tensor) and _is_dtensor(obj):
                 raise TypeError("a DTensor is spread over the ranks, though its `.full_tensor()` can travel")
             if isinstance(obj, types.CodeType):
+                if returning and obj.co_filename == CELL_FILE:
+                    obj = under_lasting_name(obj)
                 if is_cell(obj.co_filename):
                     sources[obj.co_filename] = linecache.getlines(obj.co_filename)
                 return marshal.loads, (marshal.dumps(obj),)  # cloudpickle would drop the file's name
             if isinstance(obj, torch.Tensor) and obj.is_leaf and obj.grad is not None:
                 return _with_grad, (*obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL), obj.grad)
+            if isinstance(obj, torch.optim.Optimizer) and _torch.has_scheduler(obj):
+                return _torch.reduce_scheduled(obj)
             if isinstance(obj, torch.nn.parallel.DistributedDataParallel):
                 raise TypeError("a DDP wrapper is tied to its process group, though its `.module` can travel")
             if returning and isinstance(obj, type) and obj in _received_classes:

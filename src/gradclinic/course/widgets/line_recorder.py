@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradclinic import _torch
-from gradclinic.course.widgets.fingerprint import fingerprint
 from gradclinic.graph.names import Named, name_model, name_outputs
 from gradclinic.graph.nodes import saved_tensors, storage_of, walk
 from gradclinic.graph.read import Cut, Graph, key_of, read_graph
+from gradclinic.ranks.fingerprint import fingerprint
 
 MAX_STEPS = 200
 

@@ -1,0 +1,89 @@
+"""The variables that come back from a `%%ddp` cell: each rank's for `--pull`, and rank 0's for `--keep`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from gradclinic.ranks import kept, parcel
+
+
+@dataclass
+class Luggage:
+    """What one rank sends back. Each parcel is packed in one go, so its values stay tied to each other."""
+
+    pulled: bytes
+    kept: bytes
+    left_behind: dict[str, str]  # why, for each variable that cannot travel
+    unwrapped: list[str] = field(default_factory=list)
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    default_random_numbers: bool = False
+
+
+def pack(namespace: dict[str, Any], pull: Sequence[str], keep: Sequence[str], rank: int) -> Luggage:
+    """In a rank whose cell has ended: pack what can travel, and note what cannot."""
+    to_pull = {name: namespace[name] for name in pull if name in namespace}
+    to_keep = {name: namespace[name] for name in keep if name in namespace}
+    unwrapped = [name for name, value in to_keep.items() if isinstance(value, DistributedDataParallel)]
+    to_keep.update({name: to_keep[name].module for name in unwrapped})
+    left_behind: dict[str, str] = {}
+    return Luggage(
+        pulled=_pack_what_travels(to_pull, left_behind),
+        kept=_pack_what_travels(to_keep if rank == 0 else {}, left_behind),
+        left_behind=left_behind,
+        unwrapped=unwrapped,
+        fingerprints=kept.fingerprints(to_keep),
+        default_random_numbers=bool(to_keep) and kept.drew_default_random_numbers(rank),
+    )
+
+
+def _pack_what_travels(variables: dict[str, Any], left_behind: dict[str, str]) -> bytes:
+    try:
+        return parcel.pack(variables, "", returning=True)
+    except parcel.CannotSend:
+        pass
+    for name, value in variables.items():
+        try:
+            parcel.pack(value, f"`{name}`", returning=True)
+        except parcel.CannotSend as refusal:
+            left_behind[name] = str(refusal)
+    return parcel.pack({k: v for k, v in variables.items() if k not in left_behind}, "", returning=True)
+
+
+def unpack(
+    luggage: Sequence[Luggage | None], notebook: dict[str, Any], pull: Sequence[str], keep: Sequence[str]
+) -> None:
+    """Put the values in the notebook and print what to know about them; then raise if any is missing.
+
+    A rank that ended with `sys.exit()` has no luggage.
+    """
+    left_behind = {name: why for each in luggage if each for name, why in each.left_behind.items()}
+    by_rank: list[dict[str, Any]] = [
+        parcel.unpack(each.pulled, torch.device("cpu")) if each else {} for each in luggage
+    ]
+    found = {name for values in by_rank for name in values} - left_behind.keys()
+    notebook.update({name: [values.get(name) for values in by_rank] for name in found})
+
+    if keep and (first := luggage[0]):
+        # What was on a GPU stays there: an optimizer's state must be where the next cell puts the model.
+        values = parcel.unpack(first.kept)
+        notes = [
+            *kept.about_wrappers([name for name in first.unwrapped if name in values]),
+            *kept.about_drift([each.fingerprints if each else {} for each in luggage]),
+            *kept.about_broken_ties(values, notebook),
+            *kept.about_random_numbers(values, notebook, first.default_random_numbers),
+        ]
+        notebook.update(values)
+        found |= values.keys()
+        for note in notes:
+            print(f"--keep: {note}")
+
+    problems = list(left_behind.values())
+    for option, names, owner in (("--pull", pull, "no rank has a"), ("--keep", keep, "rank 0 has no")):
+        if missing := [name for name in names if name not in found and name not in left_behind]:
+            problems.append(f"{option}: {owner} variable named {' or '.join(missing)}")
+    if problems:
+        arrived = [f"These did come back: {', '.join(sorted(found))}."] if found else []
+        raise (parcel.CannotSend if left_behind else ValueError)("\n".join(problems + arrived))
