@@ -1,9 +1,13 @@
 """The hint for a cell that was run too early. tests/walks follows it through every lesson."""
 
-import pytest
+from types import SimpleNamespace
 
-from gradclinic.course import skipped
+import pytest
+import torch
+
+from gradclinic.course import compare, skipped
 from gradclinic.course.skipped import Cell
+from gradclinic.course.widgets.player import Panel
 
 LESSON = [
     Cell("import torch\n%load_ext gradclinic", ""),
@@ -50,3 +54,17 @@ def test_an_edited_cell_is_still_recognised():
 def test_nothing_is_said_when_no_cell_was_skipped(source):
     defined = ("torch", "Net", "helper") if "lsos" in source else ()
     assert skipped.advice(source, dict.fromkeys(defined)) == ""
+
+
+def test_a_cell_that_worked_is_told_nothing_however_like_a_lessons_it_is(monkeypatch, capsys):
+    def told(value):
+        info = SimpleNamespace(raw_cell=LESSON[-1].source)
+        skipped.tell(SimpleNamespace(success=True, result=value, info=info))
+        return bool(capsys.readouterr().err)
+
+    def works():
+        return torch.nn.Linear(1, 1)
+
+    monkeypatch.setattr("IPython.get_ipython", lambda: SimpleNamespace(user_ns={}))
+    assert not told(3) and not told(compare.runs({"run": works}, reference=works))
+    assert told(Panel([], "", "NameError: name 'helper' is not defined"))

@@ -61,6 +61,12 @@ def test_stored_outputs_hold_nothing_of_a_machine(path):
 
 
 @every_lesson
+def test_no_stored_output_is_a_warning(path):
+    outputs = [output for cell in cells(path, "code") for output in cell.outputs]
+    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+
+
+@every_lesson
 def test_ruff_accepts_the_code_inside_magic_cells_too(path):
     code = "\n".join(re.sub(r"(?m)^%.*", "", cell.source) for cell in cells(path, "code"))
     rules = ["--select=F,E501,B905", "--ignore=F811", "--config=builtins=['rank','world_size','device']"]

@@ -25,14 +25,20 @@ class Cell:
 
 
 def tell(result: Any) -> None:
-    """IPython's `post_run_cell` callback. A widget or a check shows a NameError instead of raising it."""
+    """IPython's `post_run_cell` callback."""
     from IPython import get_ipython
 
-    if (result.success and result.result is None) or vars(result).get(_TOLD):
+    if not _went_wrong(result) or vars(result).get(_TOLD):
         return
     vars(result)[_TOLD] = True
     if message := advice(result.info.raw_cell, get_ipython().user_ns):
         print(message, file=sys.stderr)
+
+
+def _went_wrong(result: Any) -> bool:
+    # A widget, a check or a table of runs shows a NameError instead of raising it.
+    is_ours = type(result.result).__module__.startswith("gradclinic.")
+    return not result.success or (is_ours and "NameError" in repr(result.result))
 
 
 def advice(source: str, namespace: dict[str, Any]) -> str:
