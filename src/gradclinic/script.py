@@ -11,12 +11,12 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
+from gradclinic._frames import claim, is_users
 from gradclinic.explain import joined, sites
 from gradclinic.explain.report import Error, Report
 from gradclinic.explain.session import Session
 from gradclinic.explain.torchrun import Torchrun
 from gradclinic.ranks import Launch, RankError, launch, machine, post
-from gradclinic.ranks.frames import is_users
 
 
 def explain_ranks(
@@ -122,7 +122,7 @@ def _run_as_main(script: str, arguments: list[str], rank: int = 0) -> None:
     sys.modules["__main__"], sys.argv[:] = module, [script, *arguments]
     if not sys.flags.safe_path:
         sys.path[:1] = [os.path.dirname(os.path.realpath(script))]
-    sites.claim(code.co_filename)
+    claim(code.co_filename)
     exec(code, vars(module))
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from gradclinic import run_ranks
-from gradclinic.ranks import machine, rank_device
+from gradclinic.ranks import machine, memory, rank_device
 
 
 def pretend(monkeypatch, gpus, nccl=True):
@@ -59,7 +59,7 @@ def test_a_containers_memory_limit_counts(files, tmp_path, monkeypatch):
     (tmp_path / "memory").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text.format(limit=1024 << 20, used=824 << 20))
-    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
     machine.check_memory(2, 0)
     with pytest.raises(ValueError, match="200 MB is free, which is room for 3"):
         machine.check_memory(8, 0)

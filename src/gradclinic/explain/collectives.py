@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.join import Join
 
 from gradclinic import _torch
+from gradclinic._frames import is_users
 from gradclinic.explain import sites
 from gradclinic.explain.recorder import Recorder
 from gradclinic.explain.records import tensors_in
@@ -70,7 +71,7 @@ class Collectives:
 def _public_name(frame: Any, package: str = "torch.distributed.distributed_c10d") -> str | None:
     """The outermost function of this package that runs under the user's line: `all_gather_object`."""
     name = None
-    while frame is not None and not sites.is_users(frame.f_code.co_filename):
+    while frame is not None and not is_users(frame.f_code.co_filename):
         if frame.f_globals.get("__name__", "").startswith(package):
             name = frame.f_code.co_name
         frame = frame.f_back

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from gradclinic import _torch
+from gradclinic._frames import is_users
 from gradclinic.explain import sites
 from gradclinic.explain.history import node_of, users_of
 from gradclinic.explain.recorder import Family, Recorder
@@ -122,7 +123,7 @@ class Cuts(Family):
 
     def _switch(self, call: Call) -> None:
         frame: Any = call.frame
-        while frame is not None and not sites.is_users(frame.f_code.co_filename):
+        while frame is not None and not is_users(frame.f_code.co_filename):
             if frame.f_code.co_name == "__exit__":
                 if self._switches:
                     self._switches.pop()
@@ -262,9 +263,9 @@ def _likeliest(cuts: list[Cut]) -> tuple[Cut, ...]:
 def _switched_off(frame: Any) -> Cut:
     """The line that is switching gradients off. For a decorator that is its own line, then the call's."""
     site = sites.here(frame)
-    while frame is not None and not sites.is_users(frame.f_code.co_filename):
+    while frame is not None and not is_users(frame.f_code.co_filename):
         code = _torch.decorated_code(frame)
-        if code is not None and sites.is_users(code.co_filename):
+        if code is not None and is_users(code.co_filename):
             return Cut(
                 "off", Site(code.co_filename, code.co_firstlineno, code.co_name), also=(site, "called here")
             )

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gradclinic._frames import is_users
 from gradclinic.explain.records import storage_of
-from gradclinic.explain.sites import is_users, user_frames
+from gradclinic.explain.sites import user_frames
 
 _WIDTH = 64  # how many items of a container are looked at
 _DEPTH = 3

@@ -21,6 +21,7 @@ from torch.optim import optimizer as optimizers
 from torch.overrides import TorchFunctionMode
 
 from gradclinic import _torch
+from gradclinic._frames import is_users
 from gradclinic.explain import sites
 from gradclinic.explain.history import Graph, leading_to, mark_failed, mark_freed, node_of
 from gradclinic.explain.records import (
@@ -176,7 +177,7 @@ class Recorder(TorchFunctionMode):
         if name in ("__get__", "__set__"):
             attribute = getattr(func.__self__, "__name__", "")
             # Optimizers and clipping touch every `.grad` at every step, and tell nothing by it.
-            routine = attribute == "grad" and not sites.is_users(sys._getframe(1).f_code.co_filename)
+            routine = attribute == "grad" and not is_users(sys._getframe(1).f_code.co_filename)
             if routine or (name == "__get__" and attribute not in _TENSOR_PROPERTIES):
                 return func(*args, **kwargs)
             name = f".{attribute}" if name == "__get__" else f".{attribute} ="

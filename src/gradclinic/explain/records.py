@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from gradclinic import _torch
+from gradclinic._frames import is_users
 from gradclinic.explain import sites
 from gradclinic.explain.sites import Site
 
@@ -76,7 +77,7 @@ class Call:
         if self._op is None:
             frame: FrameType | None = self.frame
             layer = None
-            while frame is not None and not sites.is_users(frame.f_code.co_filename):
+            while frame is not None and not is_users(frame.f_code.co_filename):
                 if layer is None and frame.f_code is _torch.MODULE_CALL:
                     layer = weakref.ref(frame.f_locals["self"])
                 frame = frame.f_back

@@ -6,6 +6,7 @@ from types import TracebackType
 from typing import Any
 
 from gradclinic import _torch
+from gradclinic._frames import claim
 from gradclinic.explain import sites
 from gradclinic.explain.cuts import Cuts
 from gradclinic.explain.drift import Drift
@@ -32,7 +33,7 @@ class Session:
 
     def __enter__(self) -> Report:
         self.report.cell = sites.cell_of(sys._getframe(1))
-        sites.claim(sys._getframe(1).f_code.co_filename)
+        claim(sys._getframe(1).f_code.co_filename)
         if Session._recorder is None:
             Session._recorder = Recorder()
             Session._recorder.start(_FAMILIES)
@@ -92,15 +93,3 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         error = error.__cause__
-
-
-def explain() -> Session:
-    """Record a block of PyTorch code, and name the lines behind its failure.
-
-        with gradclinic.explain() as report:
-            train()
-
-    An exception leaves the block unchanged but for a note that holds the report. Faults that raise
-    nothing are in `report.findings` once the block has ended.
-    """
-    return Session()

@@ -1,31 +1,17 @@
-"""Tell the user's lines from those of torch and other libraries."""
+"""Find the user's line behind what is running now, or behind an exception."""
 
 import functools
 import os
 import re
-import site
 import sys
-import sysconfig
 from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import NamedTuple
 
-import torch
+from gradclinic._frames import OWN_FOLDER, is_users
 
-OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 LAUNCHER = os.path.join(OWN_FOLDER, "script.py")
-_LIBRARIES = (
-    OWN_FOLDER,
-    *(
-        os.path.join(folder, "")
-        for folder in (os.path.dirname(torch.__file__), sysconfig.get_path("stdlib"), *site.getsitepackages())
-    ),
-    "<frozen ",
-    "<eval_with_key>",
-)
-_LIBRARY_FOLDERS = ("site-packages", "dist-packages", "torchinductor_")
 _CELL = re.compile(r"<ipython-input-.*>|<.*cell.*>|.*[/\\]ipykernel_\d+[/\\]\d+\.py")
-_claimed: set[str] = set()
 
 
 class Site(NamedTuple):
@@ -43,19 +29,6 @@ class Site(NamedTuple):
     @property
     def in_forward(self) -> bool:
         return self.function.endswith(".forward")
-
-
-@functools.lru_cache(maxsize=4096)
-def is_users(file: str) -> bool:
-    library = file.startswith(_LIBRARIES) or any(folder in file for folder in _LIBRARY_FOLDERS)
-    return file in _claimed or not library
-
-
-def claim(file: str) -> None:
-    """Count a file as the user's wherever it is installed: it is the one they asked about."""
-    if not file.startswith(OWN_FOLDER):
-        _claimed.add(file)
-        is_users.cache_clear()
 
 
 def user_frames(frame: FrameType | None = None) -> Iterator[FrameType]:
@@ -107,10 +80,12 @@ def raised_at(traceback: TracebackType | None) -> Site | None:
 
 def without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
     """The traceback as it would be without the recorder, whose detours would only be noise in it."""
+    from torch.overrides import handle_torch_function
+
     kept: list[TracebackType] = []
     while traceback is not None:
         code = traceback.tb_frame.f_code
-        if code is torch.overrides.handle_torch_function.__code__:
+        if code is handle_torch_function.__code__:
             del kept[-1:]  # the function that turned to the mode, and is called again by it
         elif os.path.dirname(code.co_filename) != os.path.dirname(__file__):
             kept.append(traceback)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from gradclinic import _torch
+from gradclinic._frames import is_users
 from gradclinic.explain import sites
 from gradclinic.explain.recorder import Family, Recorder
 from gradclinic.explain.records import Backward, Call, tensors_in
@@ -64,7 +65,7 @@ class Wrappers(Family):
             self.recorder.safely(self._note_assignment, module, name, value, sys._getframe(2))
 
     def _note_assignment(self, module: nn.Module, name: str, value: Any, frame: FrameType) -> None:
-        if not sites.is_users(frame.f_code.co_filename):
+        if not is_users(frame.f_code.co_filename):
             return
         site, replica = sites.site_of(frame), self._replicas.get(module)
         self._missing(module).pop(name, None)
@@ -92,7 +93,7 @@ class Wrappers(Family):
         return replica.missing if replica else self._strays.get(module, {})
 
     def _getattribute(self, get: Callable[..., Any], module: nn.Module, name: str) -> Any:
-        if (stray := self._missing(module).get(name)) and sites.is_users(sys._getframe(2).f_code.co_filename):
+        if (stray := self._missing(module).get(name)) and is_users(sys._getframe(2).f_code.co_filename):
             key = (stray, sites.site_of(sys._getframe(2)))
             self._misreads.pop(key, None)  # so that the latest read stands last
             self._misreads[key] = id(module)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from gradclinic.ranks import link, machine, native, parcel, surroundings
+from gradclinic.ranks import libraries, link, machine, native, parcel, surroundings
 from gradclinic.ranks.echo import Echo, limited
 from gradclinic.ranks.frames import Frame
 from gradclinic.ranks.outcome import (
@@ -112,6 +112,7 @@ class _Watch:
         self.failures: dict[int, tuple[float, Failure]] = {}
         self.waiting: dict[int, str] = {}  # what a rank whose code has ended is waiting for
         self.ended: set[int] = set()
+        self.imported: libraries.Imported | None = None
         self.release_at: dict[int, float] = {}
         self.posts: list[list[Any]] = [[] for _ in self.ranks]
         self.standing: list[tuple[Frame, ...]] = [() for _ in self.ranks]
@@ -130,10 +131,9 @@ class _Watch:
         return deadline - time.monotonic()
 
     def run(self, server: link.Link) -> None:
-        while not server.ready:
+        while not server.get_ready(self.job, 0.1):
             if time.monotonic() > self.deadline:
                 raise RuntimeError(f"torch did not load in a new process within {_START_SECONDS:g} s")
-            server.ready = server.receive(0.1) is not None
             self.on_tick()
         server.busy = True
         server.send("start", self.job)
@@ -154,6 +154,8 @@ class _Watch:
             interrupt.add_note(whereabouts(self.standing, finished, self.waiting))
             raise
         self.stop(server)
+        if self.imported and not server.busy:
+            server.import_early(self.job, self.imported)
 
     def stop(self, server: link.Link) -> None:
         self.stopping = True
@@ -181,6 +183,8 @@ class _Watch:
             self.raised(rank, *details)
         elif kind == "ended":
             self.end(rank, *details)
+        elif kind == "imported":
+            (self.imported,) = details
         elif kind == "exited":
             self.exited(rank, *details)
 

@@ -1,12 +1,12 @@
 """Decide what this machine can run: the backend, the devices, and how many ranks fit in memory."""
 
-import contextlib
 import os
 import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+from gradclinic.ranks import memory
 
 # On macOS, system libraries that torch uses abort in a process that was forked.
 FORKS = hasattr(os, "fork") and sys.platform != "darwin"
@@ -16,7 +16,6 @@ GROUP_BACKENDS = {"gloo": "gloo", "nccl": "cpu:gloo,cuda:nccl"}
 
 # What an idle rank adds. A forked one shares torch's pages with the server; a spawned one shares few.
 _RANK_BYTES = (64 if FORKS else 256) * 2**20
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 def choose_backend(ranks: int, requested: str | None) -> str:
@@ -54,24 +53,9 @@ def describe(ranks: int, backend: str) -> str:
 
 def check_memory(ranks: int, parcel_bytes: int) -> None:
     """Refuse at once what would otherwise end with the system killing a process of its choice."""
-    each, free = _RANK_BYTES + parcel_bytes, free_memory()
+    each, free = _RANK_BYTES + parcel_bytes, memory.free()
     if ranks * each > free:
         raise ValueError(
             f"not enough memory: {ranks} ranks need about {ranks * each >> 20:,} MB and {free >> 20:,} MB "
             f"is free, which is room for {free // each}"
         )
-
-
-def free_memory() -> int:
-    """Bytes to spare, within a container's limit (Binder has one) as well as the machine's."""
-    import psutil
-
-    free = psutil.virtual_memory().available
-    for limit, stat, used in (
-        ("memory.max", "memory.stat", "anon"),
-        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
-    ):
-        with contextlib.suppress(OSError, ValueError, KeyError):  # another cgroup version, or no limit
-            counters = dict(line.split() for line in (_CGROUP / stat).read_text().splitlines())
-            free = min(free, int((_CGROUP / limit).read_text()) - int(counters[used]))
-    return max(free, 0)

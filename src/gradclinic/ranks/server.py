@@ -24,7 +24,7 @@ from typing import IO, Any
 
 import torch.distributed as dist
 
-from gradclinic.ranks import machine, preload, wire, worker
+from gradclinic.ranks import libraries, machine, preload, surroundings, wire, worker
 
 _NATIVE_BYTES = 100_000
 _END_OF_STACK = re.compile(rb'(File "<string>", line 1 in <module>|\n  \.\.\.)\r?\n')
@@ -96,7 +96,7 @@ class _Rank:
 
     def kill(self) -> None:
         if self.alive:
-            worker.kill_tree(self.pid)
+            wire.kill_tree(self.pid)
 
 
 class _Group:
@@ -149,6 +149,21 @@ def _thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:
     return thread
 
 
+def _get_ready_to_fork() -> None:
+    importlib.invalidate_caches()  # ranks must find modules that are written later
+    gc.freeze()  # or each rank's first collection would copy every page that holds an object
+
+
+def _import_or_exit(send: Callable[..., None], job: worker.Job, imported: libraries.Imported) -> None:
+    worker.adopt_surroundings(job)
+    os.environ.update(surroundings.SERVER_ONLY)
+    variables = libraries.import_early(imported, lambda package: send("importing", package))
+    if variables is None:
+        os._exit(1)
+    _get_ready_to_fork()
+    send("ready", {name: job.environment.get(name) for name in variables})
+
+
 def main(channel: int) -> None:
     """Obey the launcher until it closes the pipe, which even a SIGKILL does for it."""
     commands, replies, lock = os.fdopen(os.dup(0), "rb"), os.fdopen(channel, "wb"), threading.Lock()
@@ -160,10 +175,9 @@ def main(channel: int) -> None:
     if machine.FORKS:
         worker.adapt_process()
         preload.import_for_every_rank()
-        importlib.invalidate_caches()  # ranks must find modules that are written later
-        gc.freeze()  # or each rank's first collection would copy every page that holds an object
-    send("ready")
-    group = None
+        _get_ready_to_fork()
+    send("ready", None)
+    group, is_copy = None, False
     try:
         for command, argument in wire.read_all(commands):
             if command == "start":
@@ -174,6 +188,17 @@ def main(channel: int) -> None:
                 group.stop(argument)
                 group = None
                 send("stopped")
+            elif command == "import":
+                # An import cannot be undone, so a copy of this process makes it and serves from then on.
+                # When the copy ends, this process takes over again.
+                if not is_copy and (copy := os.fork()):
+                    os.waitpid(copy, 0)
+                    send("ready", None)
+                else:
+                    is_copy = True
+                    _import_or_exit(send, *argument)
+            elif command == "forget" and is_copy:
+                os._exit(0)
     finally:
         if group:
             group.stop([])

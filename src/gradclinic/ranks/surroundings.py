@@ -10,6 +10,9 @@ from gradclinic._frames import is_users
 _DEFAULTS = {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
 _READ_AT_IMPORT = ("TORCH_", "PYTORCH_", "OMP_", "MKL_", "CUDA_VISIBLE_DEVICES", "PYTHONHASHSEED")
 
+# Asking NVML whether there is a GPU leaves CUDA untouched, which keeps forking safe.
+SERVER_ONLY = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+
 
 def environment() -> dict[str, str]:
     """The environment that ranks start from."""

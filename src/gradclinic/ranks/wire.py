@@ -1,7 +1,9 @@
-"""How the launcher, the server and the ranks start each other and talk down pipes."""
+"""How the launcher, the server and the ranks start each other, talk down pipes and end each other."""
 
 import contextlib
+import os
 import pickle
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
@@ -24,3 +26,20 @@ def read_all(stream: IO[bytes]) -> Iterator[Any]:
     with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
         while True:
             yield pickle.load(stream)
+
+
+def kill_tree(pid: int) -> None:
+    """Kill a process that leads a group, and the processes that it started."""
+    if hasattr(os, "killpg"):
+        try:
+            os.killpg(pid, signal.SIGKILL)
+        except OSError:  # it has ended, or has yet to found its group
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        return
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()

@@ -22,7 +22,8 @@ import torch
 import torch.distributed as dist
 
 from gradclinic import _torch
-from gradclinic.ranks import ending, frames, machine, parcel, preload, this_rank, wire
+from gradclinic._frames import is_users
+from gradclinic.ranks import ending, frames, libraries, machine, parcel, preload, this_rank, wire
 from gradclinic.ranks.outcome import Failure
 
 
@@ -48,6 +49,7 @@ _kept_alive: list[Any] = []
 def run(rank: int, job: Job, requests: IO[bytes], messages: IO[bytes]) -> None:
     """Be a rank, and then wait to be killed: no destructor runs, and no peer loses its connection early."""
     this_rank.begin(machine.device_of(rank, job.backend), messages)
+    inherited = set(sys.modules) if rank == 0 and machine.FORKS else None
     try:
         _isolate(job, requests)
         function = _prepare(rank, job)
@@ -64,6 +66,8 @@ def run(rank: int, job: Job, requests: IO[bytes], messages: IO[bytes]) -> None:
         ending.wait_for_threads()
         result = None
     ending.run_exit_handlers()
+    if inherited and job.join_group and (imported := libraries.imported_since(inherited)):
+        this_rank.send("imported", imported)
     this_rank.send("ended", result)
     while True:
         time.sleep(3600)
@@ -165,11 +169,13 @@ def _imitate_launcher(rank: int, job: Job) -> None:
 
 
 def adopt_surroundings(job: Job) -> None:
+    """Take on the launcher's folder, search path, arguments and environment."""
     os.chdir(job.folder)
     sys.path[:], sys.argv[:] = job.path, job.argv
-    for name in os.environ.keys() - job.environment.keys():
+    wanted = job.environment | libraries.variables_set
+    for name in os.environ.keys() - wanted.keys():
         del os.environ[name]
-    os.environ.update(job.environment)
+    os.environ.update(wanted)
 
 
 def _seed(rank: int) -> None:
@@ -188,31 +194,14 @@ def _format_warning(
 ) -> str:
     text = str(message).partition(" (Triggered internally at ")[0]
     place = f"  at {frames.quote(frames.Frame(filename, lineno, ''))}\n"
-    return f"{category.__name__}: {text}\n{place if frames.is_users(filename) else ''}"
+    return f"{category.__name__}: {text}\n{place if is_users(filename) else ''}"
 
 
 def _follow_server(requests: IO[bytes], scratch: str) -> None:
     for _ in wire.read_all(requests):
         faulthandler.dump_traceback(2)
     shutil.rmtree(scratch, ignore_errors=True)  # the server is dead, so nobody else will
-    kill_tree(os.getpid())
-
-
-def kill_tree(pid: int) -> None:
-    """Kill a rank and the processes that it started."""
-    if hasattr(os, "killpg"):
-        try:
-            os.killpg(pid, signal.SIGKILL)
-        except OSError:  # it has ended, or has yet to found its group
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-        return
-    import psutil
-
-    with contextlib.suppress(psutil.Error):
-        for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+    wire.kill_tree(os.getpid())
 
 
 def main(channel: int) -> None:

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from gradclinic._frames import is_users
 from gradclinic.course.text import headline
 from gradclinic.ranks import Launch, launch
-from gradclinic.ranks.frames import Frame, is_users, quote, stack_of
+from gradclinic.ranks.frames import Frame, quote, stack_of
 from gradclinic.ranks.outcome import whereabouts
 
 # The short names that the lessons give to torch's errors, and the words that identify each.

@@ -12,11 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradclinic import _torch
+from gradclinic._frames import is_users
 from gradclinic.graph.names import name_outputs
 from gradclinic.graph.nodes import walk
 from gradclinic.ranks import post
 from gradclinic.ranks.fingerprint import fingerprint
-from gradclinic.ranks.frames import is_users
 
 STEP = "optimizer step"
 _START = "DDP starts: every rank gets rank 0's weights"
