@@ -1,5 +1,6 @@
 """Every private torch name that the library uses. tests/test_torch.py fails when torch changes one."""
 
+import atexit
 import contextlib
 import dataclasses
 import functools
@@ -278,6 +279,9 @@ def import_what_ddp_imports() -> None:
     """Load the modules that the first DDP wrapper or optimizer would spend seconds importing."""
     users_cache = "TORCHINDUCTOR_CACHE_DIR" in os.environ
     importlib.import_module("torch._dynamo")
+    # This exit handler lays out a table for a log that is off, which would cost each rank 30 ms.
+    if "TORCH_LOGS" not in os.environ:
+        atexit.unregister(torch._dynamo.utils.dump_compile_times)
     if not users_cache:
         # The import makes an empty cache folder among the temporary files; torch makes it again if needed.
         with contextlib.suppress(KeyError, OSError):

@@ -10,6 +10,7 @@ import gc
 import io
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,6 +25,7 @@ from gradclinic.ranks.outcome import BACKGROUND_WORK
 # The collectives that nobody has waited for, oldest first, each with the stack that started it.
 _unfinished: dict[dist.Work, tuple[Frame, ...]] = {}
 _plain_wait = dist.Work.wait
+_servers_finalizers: list[Any] = []  # never freed, since that would copy the pages that they are on
 
 
 def track_collectives() -> None:
@@ -59,6 +61,12 @@ def _forget_succeeded() -> None:
                 return
             _plain_wait(work)
             _unfinished.pop(work, None)
+
+
+def disown_finalizers() -> None:
+    """In a new fork: leave the server's temporary folders and torch's libraries of ops to the server."""
+    _servers_finalizers.append(weakref.finalize._registry)  # type: ignore[attr-defined]
+    weakref.finalize._registry = {}  # type: ignore[attr-defined]
 
 
 def wait_for_work() -> None:

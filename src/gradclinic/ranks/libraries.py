@@ -7,6 +7,7 @@ a file open, imports the user's code, or reads an environment variable that is d
 
 import contextlib
 import importlib
+import itertools
 import os
 import signal
 import sys
@@ -32,9 +33,9 @@ class Imported:
     environment: dict[str, str]
 
 
-def imported_since(before: set[str]) -> Imported | None:
-    """In a rank: what it has imported, if that is enough to be worth the server's while."""
-    modules = [name for name, file in _files_since(before).items() if not is_users(file)]
+def imported_since(count: int) -> Imported | None:
+    """In a rank that began with `count` modules: what it has imported, if that is worth importing early."""
+    modules = [name for name, file in _files_since(count).items() if not is_users(file)]
     return Imported(modules, dict(os.environ)) if len(modules) >= WORTH_IT else None
 
 
@@ -54,12 +55,12 @@ def import_early(imported: Imported, announce: Callable[[str], None]) -> set[str
                 continue
             if package != package_of(module):
                 announce(package := package_of(module))
-            known = set(sys.modules)
+            count = len(sys.modules)
             try:
                 importlib.import_module(module)
             except BaseException:  # it may need the process group, say
                 return None
-            if _held() != held or any(map(is_users, _files_since(known).values())):
+            if _held() != held or any(map(is_users, _files_since(count).values())):
                 return None
     signal.alarm(0)
     for variable, reader in readers.items():
@@ -76,15 +77,16 @@ def package_of(module: str) -> str:
     return module.partition(".")[0]
 
 
-def _files_since(before: set[str]) -> dict[str, str]:
-    """The file of each module that is not among `before`. An alias or a made-up module has none."""
+def _files_since(count: int) -> dict[str, str]:
+    """The file of each module after the first `count`. An alias or a made-up module has none."""
+    # From the end, because a fork copies every page on which it touches an object.
+    newest_first = list(itertools.islice(reversed(sys.modules.items()), max(len(sys.modules) - count, 0)))
     files = {}
-    for name, module in sys.modules.copy().items():
-        if name not in before:
-            # Some modules compute their attributes, and would import more if they were asked.
-            spec = getattr(module, "__dict__", {}).get("__spec__")
-            if spec is not None and spec.name == name and spec.has_location:
-                files[name] = spec.origin
+    for name, module in reversed(newest_first):
+        # Some modules compute their attributes, and would import more if they were asked.
+        spec = getattr(module, "__dict__", {}).get("__spec__")
+        if spec is not None and spec.name == name and spec.has_location:
+            files[name] = spec.origin
     return files
 
 

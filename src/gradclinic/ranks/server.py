@@ -24,7 +24,7 @@ from typing import IO, Any
 
 import torch.distributed as dist
 
-from gradclinic.ranks import libraries, machine, preload, surroundings, wire, worker
+from gradclinic.ranks import ending, libraries, machine, preload, surroundings, wire, worker
 
 _NATIVE_BYTES = 100_000
 _END_OF_STACK = re.compile(rb'(File "<string>", line 1 in <module>|\n  \.\.\.)\r?\n')
@@ -46,6 +46,7 @@ class _Rank:
                         os.close(descriptor)
                     os.dup2(stderr, 1)
                     os.dup2(stderr, 2)
+                    ending.disown_finalizers()
                     worker.run(rank, job, os.fdopen(stdin, "rb"), os.fdopen(stdout, "wb"))
                 finally:
                     os._exit(1)

@@ -49,7 +49,7 @@ _kept_alive: list[Any] = []
 def run(rank: int, job: Job, requests: IO[bytes], messages: IO[bytes]) -> None:
     """Be a rank, and then wait to be killed: no destructor runs, and no peer loses its connection early."""
     this_rank.begin(machine.device_of(rank, job.backend), messages)
-    inherited = set(sys.modules) if rank == 0 and machine.FORKS else None
+    module_count = len(sys.modules)
     try:
         _isolate(job, requests)
         function = _prepare(rank, job)
@@ -66,7 +66,7 @@ def run(rank: int, job: Job, requests: IO[bytes], messages: IO[bytes]) -> None:
         ending.wait_for_threads()
         result = None
     ending.run_exit_handlers()
-    if inherited and job.join_group and (imported := libraries.imported_since(inherited)):
+    if rank == 0 and machine.FORKS and job.join_group and (imported := libraries.imported_since(module_count)):
         this_rank.send("imported", imported)
     this_rank.send("ended", result)
     while True:
