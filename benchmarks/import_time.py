@@ -1,4 +1,4 @@
-"""What `import gradclinic` adds to `import torch`: both timed in each of 11 fresh processes."""
+"""What gradclinic's four tools add to `import torch`: both timed in each of 11 fresh processes."""
 
 import statistics
 import subprocess
@@ -9,11 +9,12 @@ from time import perf_counter
 start = perf_counter()
 import torch
 middle = perf_counter()
-import gradclinic
+from gradclinic import DataParallel, draw, explain, run_ranks
+explain()
 print(middle - start, perf_counter() - middle)
 """
 
 runs = [map(float, subprocess.check_output([sys.executable, "-c", PROGRAM]).split()) for _ in range(11)]
 torch_time, added = map(statistics.median, zip(*runs, strict=True))
-print("| `import torch` | `import gradclinic` adds | share |\n|---|---|---|")
+print("| `import torch` | gradclinic adds | share |\n|---|---|---|")
 print(f"| {torch_time * 1000:.0f} ms | {added * 1000:.0f} ms | {added / torch_time:.1%} |")

@@ -1,11 +1,12 @@
 """Time `%%ddp` beside torchrun and accelerate's notebook_launcher, and weigh them.
 
-Each launcher gets a fresh Jupyter kernel that has imported torch, and each cell trains one DDP step of an
-MLP on gloo. Times run from sending the cell to the kernel's reply. Needs Linux and the `bench` extra.
+Each launcher gets a fresh Jupyter kernel whose set-up cell imports torch, and each cell trains one DDP step
+of an MLP on gloo. Times run from sending the cell to the kernel's reply. Needs Linux and the `bench` extra.
 """
 
 import argparse
 import contextlib
+import functools
 import os
 import socket
 import statistics
@@ -15,6 +16,9 @@ from pathlib import Path
 
 import psutil
 from jupyter_client.manager import start_new_kernel
+
+READING_SECONDS = 5
+LOAD = "%load_ext gradclinic\n"
 
 STEP = """
 import os, time, torch, torch.distributed as dist
@@ -56,11 +60,21 @@ CELLS = {
     ),
 }
 
+TRANSFORMERS = """%%ddp --backend gloo
+import torch
+from transformers import AutoModel, BertConfig
+
+config = BertConfig(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, vocab_size=100)
+ddp = torch.nn.parallel.DistributedDataParallel(AutoModel.from_config(config))
+ddp(torch.ones(2, 8, dtype=torch.long)).pooler_output.sum().backward()
+"""
+
 
 @contextlib.contextmanager
 def kernel(setup):
     """A fresh kernel in an empty folder that has run `setup`: its manager, its client and the folder."""
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as quiet:
+        Path(folder, "script.py").write_text(SCRIPT)
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "TMPDIR": folder}
         manager, client = start_new_kernel(cwd=folder, env=environment, stdout=quiet, stderr=quiet)
         try:
@@ -96,13 +110,25 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
-def measure(launcher, ranks, repeats):
-    def cell(mode):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            return CELLS[launcher].format(ranks=ranks, mode=mode, port=probe.getsockname()[1])
+def cell_for(launcher, ranks, mode):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return CELLS[launcher].format(ranks=ranks, mode=mode, port=probe.getsockname()[1])
 
-    with kernel(STEP + "%load_ext gradclinic" * (launcher == "%%ddp")) as (manager, client, folder):
-        (folder / "script.py").write_text(SCRIPT)
+
+def setup_for(launcher):
+    return LOAD + STEP if launcher == "%%ddp" else STEP
+
+
+def run_all(launcher, ranks, setup):
+    """The set-up cell and the first cell, with no pause between them."""
+    with kernel("pass") as (_, client, _):
+        return timed(client, setup) + timed(client, cell_for(launcher, ranks, "train"))
+
+
+def measure(launcher, ranks, repeats):
+    cell = functools.partial(cell_for, launcher, ranks)
+    with kernel(setup_for(launcher)) as (manager, client, folder):
+        time.sleep(READING_SECONDS)
         first = timed(client, cell("train"))
         warm = statistics.median(timed(client, cell("train")) for _ in range(repeats))
         recovery = timed(client, cell("fail"), "error") + timed(client, cell("train"))
@@ -111,7 +137,28 @@ def measure(launcher, ranks, repeats):
         memory = megabytes(manager)
         (folder / "resume").touch()
         assert client.get_shell_msg(timeout=120)["parent_header"]["msg_id"] == request
-    return first, warm, recovery, memory
+    return run_all(launcher, ranks, setup_for(launcher)), first, warm, recovery, memory
+
+
+def compare_launchers(ranks, warm_cells):
+    ours = None
+    for launcher in CELLS:
+        repeats = warm_cells if launcher != "torchrun" else 3 if ranks <= 2 else 1
+        try:
+            whole, first, warm, recovery, memory = measure(launcher, ranks, repeats)
+        except TimeoutError:
+            print(f"| {ranks} | {launcher} | a cell did not end in 120 s | | | | | |", flush=True)
+            continue
+        ours = ours or warm
+        times = f"{whole:.2f} | {first:.2f} | {warm:.3f} | {warm / ours:.1f}× | {recovery:.2f}"
+        print(f"| {ranks} | {launcher} | {times} | {memory:.0f} |", flush=True)
+
+
+def with_transformers(warm_cells):
+    with kernel(LOAD) as (_, client, _):
+        time.sleep(READING_SECONDS)
+        first, second, *rest = [timed(client, TRANSFORMERS) for _ in range(2 + warm_cells)]
+    print(f"first {first:.2f} s, second {second:.2f} s, then {statistics.median(rest):.3f} s")
 
 
 def main():
@@ -121,20 +168,14 @@ def main():
         "--repeats", type=int, default=15, help="warm cells; torchrun gets 3, or 1 past 2 ranks"
     )
     options = parser.parse_args()
-    print("| ranks | launcher | first cell, s | warm cell, s | vs %%ddp | failure + next cell, s | PSS, MB |")
-    print("|--:|---|--:|--:|--:|--:|--:|")
+    times = "Run All, s | first cell, s | warm cell, s | vs %%ddp | failure + next cell, s"
+    print(f"| ranks | launcher | {times} | PSS, MB |\n|--:|---|--:|--:|--:|--:|--:|--:|")
     for ranks in options.ranks:
-        ours = None
-        for launcher in CELLS:
-            repeats = options.repeats if launcher != "torchrun" else 3 if ranks <= 2 else 1
-            try:
-                first, warm, recovery, memory = measure(launcher, ranks, repeats)
-            except TimeoutError:
-                print(f"| {ranks} | {launcher} | a cell did not end in 120 s | | | | |", flush=True)
-                continue
-            ours = ours or warm
-            figures = f"{first:.2f} | {warm:.3f} | {warm / ours:.1f}× | {recovery:.2f} | {memory:.0f}"
-            print(f"| {ranks} | {launcher} | {figures} |", flush=True)
+        compare_launchers(ranks, options.repeats)
+    late = run_all("%%ddp", 2, STEP + LOAD)
+    print(f"\nRun All on two ranks, with torch imported before %load_ext: {late:.2f} s")
+    print("A cell that trains a small BERT on two ranks, run again and again:", end=" ")
+    with_transformers(options.repeats)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,8 @@ def test_the_pinned_torch_is_in_the_supported_range():
 
 
 def test_importing_the_package_loads_nothing_heavy_beyond_torch():
-    program = "import sys, torch; old = set(sys.modules); import gradclinic; print(*set(sys.modules) - old)"
+    load = "from gradclinic import *; explain()"
+    program = f"import sys, torch; old = set(sys.modules); {load}; print(*set(sys.modules) - old)"
     added = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert {name.partition(".")[0] for name in added if name[0] != "_"} - sys.stdlib_module_names == {
         "gradclinic"

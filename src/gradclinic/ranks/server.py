@@ -24,7 +24,7 @@ from typing import IO, Any
 
 import torch.distributed as dist
 
-from gradclinic.ranks import ending, libraries, machine, preload, surroundings, wire, worker
+from gradclinic.ranks import ending, libraries, machine, memory, preload, surroundings, wire, worker
 
 _NATIVE_BYTES = 100_000
 _END_OF_STACK = re.compile(rb'(File "<string>", line 1 in <module>|\n  \.\.\.)\r?\n')
@@ -177,6 +177,7 @@ def main(channel: int) -> None:
         worker.adapt_process()
         preload.import_for_every_rank()
         _get_ready_to_fork()
+        memory.use_large_pages()
     send("ready", None)
     group, is_copy = None, False
     try:

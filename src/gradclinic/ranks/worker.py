@@ -66,7 +66,12 @@ def run(rank: int, job: Job, requests: IO[bytes], messages: IO[bytes]) -> None:
         ending.wait_for_threads()
         result = None
     ending.run_exit_handlers()
-    if rank == 0 and machine.FORKS and job.join_group and (imported := libraries.imported_since(module_count)):
+    if (
+        rank == 0
+        and machine.FORKS
+        and job.join_group
+        and (imported := libraries.imported_since(module_count))
+    ):
         this_rank.send("imported", imported)
     this_rank.send("ended", result)
     while True:
