@@ -215,7 +215,8 @@ def saved_value(node: Any, name: str) -> Any:
 
 def decorated_code(frame: FrameType) -> CodeType | None:
     """If this frame is that of a decorator such as `@torch.no_grad()`, the code that it decorates."""
-    if frame.f_code.co_name != "decorate_context":
+    # The frame's name is no guide: torch 2.16 renames it after the decorator.
+    if frame.f_globals is not vars(torch.utils._contextlib) or "func" not in frame.f_code.co_freevars:
         return None
     return getattr(inspect.unwrap(frame.f_locals["func"]), "__code__", None)
 

@@ -1,5 +1,6 @@
 """`run_ranks` when things go well: what goes in, what comes back and what is printed."""
 
+import gc
 import os
 import pickle
 import random
@@ -33,6 +34,10 @@ def test_ddp_gradients_equal_those_of_the_whole_batch():
     model(x).pow(2).mean().backward()
     for copy in trained:
         torch.testing.assert_close(copy.weight.grad, model.weight.grad)
+
+
+def test_a_rank_collects_garbage():
+    assert run_ranks(lambda rank: gc.isenabled(), 1) == [True]
 
 
 def test_ranks_share_no_memory_but_views_still_share_theirs():

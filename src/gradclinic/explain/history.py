@@ -52,6 +52,22 @@ class Graph:
         if call.custom or len(self._results) > _MAX_RESULTS:
             self.watch_saved()
 
+    def tag_gradients(self, gradients: list[Tensor], op: Op, older: list[Any]) -> None:
+        """Note a pass with `create_graph=True` on the nodes that it made, which are none of the `older`.
+
+        Their sequence numbers are no guide: each thread counts its own, and on a GPU the pass runs in a
+        thread of the engine's.
+        """
+        stack, seen = [gradient.grad_fn for gradient in gradients], {None, *older}
+        while stack:
+            node: Any = stack.pop()
+            if node not in seen and type(node) is not _torch.Accumulator:
+                seen.add(node)
+                if KEY not in node.metadata and not (_torch.pack_hook() or type(node).__name__ in _OPAQUE):
+                    node.metadata[KEY] = Origin(op, (), True)
+                stack += [child for child, _ in node.next_functions]
+        self._results += map(TensorWeakRef, gradients)
+
     def watch_saved(self) -> None:
         """Start watching every saved tensor that a backward could still need."""
         results, self._results = [result() for result in self._results], []

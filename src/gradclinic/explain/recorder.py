@@ -301,9 +301,8 @@ class Recorder(TorchFunctionMode):
 
     def _end_backward(self, backward: Backward, gradients: Any) -> None:
         backward.gradients.extend(tensors_in(gradients or ()))
-        call = Call(backward.run.op.name, (), {}, sys._getframe(1))
-        call.outputs, call.first_node = backward.gradients, backward.first_node
-        self.graph.tag(call)
+        if built := [gradient for gradient in backward.gradients if gradient.grad_fn is not None]:
+            self.graph.tag_gradients(built, backward.run.op, list(walk(map(node_of, backward.outputs))))
         for listener in self._listeners["after_backward"]:
             listener(backward)
         mark_freed(backward.nodes, backward.run)

@@ -178,6 +178,7 @@ def main(channel: int) -> None:
         preload.import_for_every_rank()
         _get_ready_to_fork()
         memory.use_large_pages()
+    gc.enable()
     send("ready", None)
     group, is_copy = None, False
     try:

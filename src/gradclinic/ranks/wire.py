@@ -10,8 +10,11 @@ from typing import IO, Any
 
 
 def python_command(module: str, path: Sequence[str]) -> list[str]:
-    """Run `module.main(channel)` in a new interpreter, where stray prints cannot reach the channel."""
-    setup = "import os, sys; channel = os.dup(1); os.dup2(2, 1); sys.path[:] = sys.argv[1:]"
+    """Run `module.main(channel)` in a new interpreter, where stray prints cannot reach the channel.
+
+    The garbage collector is off, which takes a quarter from the time of torch's import. `main` turns it on.
+    """
+    setup = "import gc, os, sys; gc.disable(); channel = os.dup(1); os.dup2(2, 1); sys.path[:] = sys.argv[1:]"
     return [sys.executable, "-c", f"{setup}; from {module} import main; main(channel)", *path]
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import functools
+import gc
 import importlib
 import multiprocessing
 import os
@@ -215,4 +216,6 @@ def main(channel: int) -> None:
     rank, job = next(wire.read_all(requests))
     adapt_process()
     preload.import_for_every_rank()
+    gc.freeze()
+    gc.enable()
     run(rank, job, requests, os.fdopen(channel, "wb"))
