@@ -126,6 +126,7 @@ def test_a_fault_around_compiled_code_is_found(compiler):
     ]
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="TorchScript is gone")
 def test_torchscript_still_compiles_attention():
     layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
     x = torch.randn(2, 3, 8)

@@ -293,7 +293,6 @@ class Recorder(TorchFunctionMode):
             tuple(outputs),
             tuple(inputs),
             leading_to(inputs, nodes) if inputs else nodes,
-            _torch.next_sequence_number(),
         )
         for listener in self._listeners["before_backward"]:
             listener(backward)

@@ -144,7 +144,6 @@ class Backward:
     outputs: tuple[Any, ...]
     inputs: tuple[Any, ...]
     nodes: list[Any]
-    first_node: int  # the sequence number of any node that it makes, with `create_graph`
     gradients: list[Tensor] = field(default_factory=list)  # what autograd.grad returned
 
 

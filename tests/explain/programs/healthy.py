@@ -337,6 +337,8 @@ def tensor_subclass():
 
 
 def scripted_and_traced_models():
+    if torch.__version__ >= "2.16":  # TorchScript is gone
+        return None
     _train(torch.jit.script(_mlp()))  # its first runs in a process round differently, recorded or not
     return _train(torch.jit.trace(_mlp(), _batch()))
 
