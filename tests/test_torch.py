@@ -200,10 +200,11 @@ def test_stand_in_tensors_are_recognised():
 
     probe(torch.ones(2))
     torch.func.vmap(probe)(torch.ones(2))
-    torch.jit.trace(probe, torch.ones(2), check_trace=False)
+    if hasattr(torch.jit, "trace"):  # gone in torch 2.16
+        torch.jit.trace(probe, torch.ones(2), check_trace=False)
     with FakeTensorMode():
         probe(torch.ones(2))
-    assert seen == [False, True, True, True]
+    assert seen == [False, True, True] + [True] * hasattr(torch.jit, "trace")
 
 
 def test_a_function_can_be_kept_from_the_compiler():

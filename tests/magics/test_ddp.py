@@ -7,6 +7,7 @@ import sys
 import nbclient
 import nbformat
 import pytest
+import torch
 
 from gradclinic.ranks.cell import parse_options
 
@@ -99,7 +100,9 @@ def test_figures_and_rich_values_come_back(run):
 def test_a_traceback_is_the_users_lines_from_this_cell_and_earlier_ones(run):
     run("def project(x):\n    return nn.Linear(2, 2)(x)")
     ran = run(f"{DDP}\nprint('before')\nproject(torch.ones(1, 2 + rank))\ndist.barrier()")
-    message = "RuntimeError: mat1 and mat2 shapes cannot be multiplied (1x3 and 2x2)"
+    with pytest.raises(RuntimeError, match="cannot be multiplied") as here:
+        torch.nn.Linear(2, 2)(torch.ones(1, 3))
+    message = f"RuntimeError: {here.value}"
     assert ran.error == f"RankError: rank 1 raised {message}"
     assert ran.stream("stdout") == f"{TITLE}[all ranks] before\n"
     assert [line for line in ran.traceback.splitlines() if line.strip(" ^~")] == [

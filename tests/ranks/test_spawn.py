@@ -13,7 +13,8 @@ def store_without_libuv(*args, use_libuv=True, store=dist.TCPStore, **kwargs):
         raise dist.DistStoreError("this build has no libuv")
     return store(*args, use_libuv=False, **kwargs)
 
-dist.TCPStore = sys.modules["torch.distributed.rendezvous"].TCPStore = store_without_libuv
+if sys.modules["torch"].__version__ < "2.16":  # later releases have no other store
+    dist.TCPStore = sys.modules["torch.distributed.rendezvous"].TCPStore = store_without_libuv
 """
 
 PROGRAM = """

@@ -60,7 +60,7 @@ def import_early(imported: Imported, announce: Callable[[str], None]) -> set[str
                 importlib.import_module(module)
             except BaseException:  # it may need the process group, say
                 return None
-            if _held() != held or any(map(is_users, _files_since(count).values())):
+            if _has_more_than(*held) or any(map(is_users, _files_since(count).values())):
                 return None
     signal.alarm(0)
     for variable, reader in readers.items():
@@ -90,12 +90,17 @@ def _files_since(count: int) -> dict[str, str]:
     return files
 
 
-def _held() -> tuple[int, int]:
-    """Counts of what a fork would lose or share: threads, of which CUDA starts some, and open files."""
+def _has_more_than(threads: set[int], files: int) -> bool:
+    threads_now, files_now = _held()
+    return bool(threads_now - threads) or files_now > files
+
+
+def _held() -> tuple[set[int], int]:
+    """What a fork would lose or share: threads, of which CUDA starts some, and the number of open files."""
     import psutil
 
     process = psutil.Process()
-    return process.num_threads(), process.num_fds()
+    return {thread.id for thread in process.threads()}, process.num_fds()
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,9 @@ FORKS = hasattr(os, "fork") and sys.platform != "darwin"
 
 # What `init_process_group` is given. A group of NCCL alone would refuse tensors on the CPU.
 GROUP_BACKENDS = {"gloo": "gloo", "nccl": "cpu:gloo,cuda:nccl"}
+
+# Windows builds of torch have no libuv, which `TCPStore` asks for. From 2.16 on there is no choice.
+STORE_OPTIONS: dict[str, Any] = {"use_libuv": False} if torch.__version__ < "2.16" else {}
 
 # What an idle rank adds. A forked one shares torch's pages with the server; a spawned one shares few.
 _RANK_BYTES = (64 if FORKS else 256) * 2**20

@@ -121,7 +121,7 @@ class _Group:
                     is_master=True,
                     wait_for_workers=False,
                     master_listen_fd=listener.detach(),
-                    use_libuv=False,  # Windows builds of torch have none
+                    **machine.STORE_OPTIONS,
                 )
             self.threads = [_thread(rank.attend, send) for rank in self.ranks]
         except BaseException:

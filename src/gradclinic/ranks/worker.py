@@ -131,9 +131,9 @@ def adapt_process() -> None:
     this_rank.capture_output()
     warnings.formatwarning = _format_warning
     ending.track_collectives()
-    # Windows builds of torch have no libuv, and `init_process_group` asks for it even to join a store.
+    # `init_process_group` has no argument for these options, and makes a store even to join one.
     rendezvous: Any = sys.modules[dist.rendezvous.__module__]
-    rendezvous.TCPStore = functools.partial(rendezvous.TCPStore, use_libuv=False)
+    rendezvous.TCPStore = functools.partial(rendezvous.TCPStore, **machine.STORE_OPTIONS)
     destroy = dist.destroy_process_group
 
     @functools.wraps(destroy)
