@@ -261,3 +261,63 @@ def test_under_the_users_own_torchrun_one_rank_reports_for_all(source, kind):
     (finding,) = json.loads(Path("out.json").read_text())["findings"]
     assert (finding["kind"], finding["ranks"]) == (kind, [0, 1])
     assert done.returncode == 1 and done.stderr.count("Fix:") == 1, done.stderr
+
+
+OVERWRITES = """\
+import os, sys, torch
+weight = torch.ones(3, requires_grad=True)
+loss = weight.pow(2).sum()
+weight.data.zero_()
+loss.backward()
+"""
+TEE = """\
+class Tee:
+    def write(self, text):
+        return original.write(text)
+    def flush(self):
+        original.flush()
+original, sys.stdout = sys.stdout, Tee()
+"""
+
+
+def in_a_new_process(source, *options, **environment):
+    Path("train.py").write_text(source)
+    command = [sys.executable, "-m", "gradclinic", "explain", *options, "--json", "out.json", "train.py"]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    return done, json.loads(Path("out.json").read_text())
+
+
+@pytest.mark.parametrize("options", [[], ["--ranks", "2"]], ids=["alone", "on ranks"])
+@pytest.mark.parametrize("ending", ["os._exit(0)", TEE + "print('teed')"], ids=["os._exit", "tee"])
+def test_the_report_comes_however_the_script_leaves_the_process(options, ending):
+    done, report = in_a_new_process(OVERWRITES + ending, *options)
+    assert (done.returncode, report["error"], causes(report)) == (1, None, [4])
+    assert "> train.py:4" in done.stderr and ("teed" in done.stdout) == ("teed" in ending)
+
+
+@pytest.mark.parametrize("options", [[], ["--ranks", "1"]], ids=["alone", "on ranks"])
+def test_variables_that_are_set_before_torch_is_imported_count_or_get_a_note(options):
+    source = """\
+import os
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TORCH_CPP_LOG_LEVEL="ERROR")
+from torch import get_num_threads
+os.environ["TORCH_HOME"] = "later"
+print(get_num_threads(), __import__)
+"""
+    done, report = in_a_new_process(source, *options, OMP_NUM_THREADS="2", MKL_NUM_THREADS="2")
+    note = "torch was imported before the script set TORCH_CPP_LOG_LEVEL; set it in the shell instead."
+    assert done.stdout == "1 <built-in function __import__>\n"
+    assert report["notes"] == ([note] if options else [])
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "@dataclasses.dataclass(frozen=True)\nclass Odd(Exception):\n    pass",
+        "class Odd(Exception):\n    def __str__(self): raise ValueError",
+    ],
+    ids=["frozen", "unprintable"],
+)
+def test_an_odd_exception_on_a_rank_stays_itself(error):
+    status, report = explain(f"import dataclasses\n{error}\nraise Odd()", "--ranks", "1")
+    assert (status, report["error"]["type"]) == (1, "Odd")

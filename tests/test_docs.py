@@ -6,9 +6,17 @@ from pathlib import Path
 import nbformat
 import pytest
 
+from gradclinic import _torch
+from gradclinic.explain.record import patches
+from gradclinic.explain.record.recorder import Recorder
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
+FENCED = re.compile(r"^(`{3,})(\w*)\n(.*?)^\1$", re.M | re.S)
+
+
+def examples(path):
+    return [code for _, language, code in FENCED.findall(path.read_text()) if language == "python"]
 
 
 def prose(path):
@@ -17,7 +25,7 @@ def prose(path):
         text = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
     else:
         text = path.read_text()
-    return re.sub(r"^```.*?^```", "", text, flags=re.M | re.S)
+    return FENCED.sub("", text)
 
 
 def anchors(path):
@@ -48,9 +56,23 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
 
 
-@pytest.mark.parametrize("path", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=lambda p: p.stem)
+def test_the_manual_names_all_that_explain_patches():
+    recorder = Recorder()
+    rows = patches.table(recorder) + patches.module_class_table(recorder, object)
+    names = {name for _, name, _ in rows} - {*_torch.COLLECTIVES, "__call__"}  # these are given in words
+    text = (ROOT / "docs/explain.md").read_text().partition("## How it works")[2]
+    assert [name for name in names if f"{name}`" not in text] == []
+
+
+def test_the_reading_path_is_as_short_as_it_says():
+    files = re.findall(r"^\d\. `([\w/]+\.py)`:", (ROOT / "docs/internals.md").read_text(), re.M)
+    lines = [(ROOT / "src/gradclinic/explain" / file).read_text().count("\n") for file in files]
+    assert len(files) > 1 and sum(lines) < 1000
+
+
+@pytest.mark.parametrize("path", [p for p in PAGES if examples(p)], ids=lambda p: p.stem)
 def test_the_examples_run(path, tmp_path, tools):
-    sources = ["%load_ext gradclinic", *EXAMPLE.findall(path.read_text())]
+    sources = ["%load_ext gradclinic", *examples(path)]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in sources])
     nbformat.write(notebook, tmp_path / "examples.ipynb")
     cells = tools("refresh").run(tmp_path / "examples.ipynb", allow_errors=True).cells

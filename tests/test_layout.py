@@ -1,24 +1,98 @@
+"""Which part may import which, and where torch's private names may stand."""
+
 import ast
+import re
 from pathlib import Path
 
 import pytest
 
+from gradclinic.explain.rules import all_rules
+
 PACKAGE = Path(__file__).parents[1] / "src/gradclinic"
+NOT_TORCHS = {
+    *("_asdict", "_config", "_exit", "_getframe", "_registry", "_replace"),  # Python's own
+    *("_run_exitfuncs", "_showwarnmsg", "_shutdown"),
+    *("_as", "_like"),  # the endings of public names
+}
+NOT_TORCHS_PREFIXES = ("_repr_", "_render_", "_gradclinic")  # IPython's, and ours
 
 
-def imported_parts(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def files_of(part):
+    files = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]
+    assert files
+    return files
+
+
+def nodes_in(path):
+    return list(ast.walk(ast.parse(path.read_text())))
+
+
+def imports_in(path):
+    for node in nodes_in(path):
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for alias in node.names:
-                package, _, rest = f"{prefix}{alias.name}".partition(".")
-                if package == "gradclinic":
-                    yield rest.partition(".")[0]
+            yield from (prefix + alias.name for alias in node.names)
+
+
+def imported_from(package, part):
+    """Which modules and folders directly inside `package` the files of `part` import."""
+    names = [name for path in files_of(part) for name in imports_in(path) if name.startswith(f"{package}.")]
+    return {name.removeprefix(f"{package}.").partition(".")[0] for name in names}
+
+
+def strings_in(path):
+    constants = [node.value for node in nodes_in(path) if isinstance(node, ast.Constant)]
+    return {constant for constant in constants if isinstance(constant, str)}
 
 
 @pytest.mark.parametrize(
     ("part", "uses"), [("graph", set()), ("ranks", set()), ("replicas", set()), ("explain", {"graph"})]
 )
 def test_imports_point_one_way(part, uses):
-    files = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]
-    assert {name for path in files for name in imported_parts(path)} - {part, "_frames"} == uses | {"_torch"}
+    assert imported_from("gradclinic", part) - {part, "_frames"} == uses | {"_torch"}
+
+
+@pytest.mark.parametrize(
+    ("part", "may_use"),
+    [
+        ("record", set()),
+        ("group", {"record", "findings", "report", "wording"}),
+        ("rules", {"record", "group", "findings", "wording"}),
+        ("wording", {"record", "findings"}),
+        ("render", {"findings"}),
+        ("report", {"findings", "render"}),
+    ],
+)
+def test_inside_explain_data_goes_one_way(part, may_use):
+    assert imported_from("gradclinic.explain", f"explain/{part}") - {part} <= may_use
+
+
+def test_no_rule_imports_another():
+    assert imported_from("gradclinic.explain.rules", "explain/rules") == {"_rule", "_writes"}
+
+
+def test_only_its_own_file_names_a_kind():
+    for path in [*files_of("explain"), *PACKAGE.glob("*.py")]:
+        assert strings_in(path) & {rule.kind for rule in all_rules()} <= {path.stem}, path
+
+
+def private_names(path):
+    """The names with one leading underscore that a file imports from torch, reads or spells, and lacks."""
+    nodes = nodes_in(path)
+    used = {part for name in imports_in(path) if name.startswith("torch") for part in name.split(".")}
+    used |= strings_in(path)
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
+            used.add(node.attr)
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    own |= {
+        ast.unparse(node.target).removeprefix("self.") for node in nodes if isinstance(node, ast.AnnAssign)
+    }
+    private = {name for name in used if re.fullmatch(r"_[a-zA-Z]\w*", name)}
+    return {name for name in private - own - NOT_TORCHS if not name.startswith(NOT_TORCHS_PREFIXES)}
+
+
+def test_private_torch_names_stay_in_one_file():
+    found = {path.name: names for path in PACKAGE.rglob("*.py") if (names := private_names(path))}
+    assert {"_version", "_python_dispatch", "_pre_forward"} <= found.pop("_torch.py")
+    assert found == {}

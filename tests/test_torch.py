@@ -8,7 +8,9 @@ import torch.distributed as dist
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 from gradclinic import DataParallel, _torch, run_ranks
@@ -119,7 +121,8 @@ def test_every_backward_goes_through_the_engine_with_these_arguments(monkeypatch
     y = x.sum()
     y.backward(retain_graph=True)
     torch.autograd.grad(y, x)
-    seen = [(a[0][0] is y, a[2], len(a[4]), k["accumulate_grad"]) for a, k in calls]
+    requests = [_torch.engine_request(*call) for call in calls]
+    seen = [(r.outputs[0] is y, r.retain_graph, len(r.inputs), r.accumulates) for r in requests]
     assert seen == [(True, True, 0, True), (True, False, 1, False)]
 
 
@@ -168,11 +171,19 @@ def test_a_mode_sees_gradients_switched_off_but_nothing_unobserved():
 
 def test_a_mode_can_be_set_and_removed_under_another():
     lower, upper = Log(), Log()
-    with _torch.mode_set(lower, True), upper:
-        with _torch.mode_set(lower, False):
-            assert (_torch.mode_depth(lower), _torch.mode_depth(upper)) == (None, 0)
-        assert _torch.mode_depth(lower) == 0
-    assert torch.overrides._get_current_function_mode_stack() == []
+    stack = torch.overrides._get_current_function_mode_stack
+    with upper:
+        assert _torch.put_mode(lower) and not _torch.put_mode(lower)
+        assert stack() == [lower, upper]
+        assert _torch.take_mode(lower) and not _torch.take_mode(lower)
+        assert stack() == [upper]
+    with torch.device("cpu"):
+        _torch.put_mode(lower)
+    assert _torch.take_mode(lower) and stack() == []
+    torch.set_default_device("cpu")
+    _torch.put_mode(lower)
+    torch.set_default_device(None)
+    assert _torch.take_mode(lower) and stack() == []
 
 
 def test_sequence_numbers_bracket_the_nodes_of_a_call():
@@ -243,8 +254,51 @@ def test_a_checkpoints_two_runs_are_told_apart():
 def test_saved_values_keep_their_identity():
     x = leaf()
     y, z = x.sin(), Square.apply(x)
-    saved = [_torch.saved_value(y.grad_fn, "self"), *_torch.saved_value(z.grad_fn, "tensors")]
-    assert [tensor is x for tensor in saved] == [True, True]
+    assert _torch.saved_attributes(type(y.grad_fn)) == (("self", "_saved_self"),)
+    assert _torch.saved_attributes(type(z.grad_fn)) == (("tensors", "saved_tensors"),)
+    assert y.grad_fn._saved_self is x and z.grad_fn.saved_tensors[0] is x
+
+
+def test_a_write_to_a_view_hides_what_it_saved():
+    y = leaf() * 2
+    y[:1].mul_(leaf()[:1])
+    assert _torch.saved_attributes(type(y.grad_fn)) is None
+
+
+def test_torchs_own_functions_are_known_by_their_names():
+    reentrant = checkpoint(torch.sin, leaf(), use_reentrant=True)
+    assert _torch.is_reentrant_checkpoint(_torch.function_class(reentrant.grad_fn))
+    compiled = torch.compile(lambda x: x.sin(), backend="aot_eager")(leaf())
+    assert _torch.is_compiled_region(_torch.function_class(compiled.grad_fn))
+    torch.compiler.reset()
+
+
+def test_a_batch_norms_node_knows_whether_it_was_training():
+    layer, x = nn.BatchNorm1d(1), torch.ones(2, 1)
+    assert _torch.batch_norm_was_training(layer(x).grad_fn)
+    assert not _torch.batch_norm_was_training(layer.eval()(x).grad_fn)
+
+
+def test_the_values_inside_other_sorts_of_tensor():
+    inner = torch.ones(2)
+    assert _torch.inner_tensor(TwoTensor(inner, inner.clone())) is inner
+    assert _torch.sparse_values(inner.to_sparse()).tolist() == [1, 1]
+    assert _torch.negated_view(inner).tolist() == [-1, -1]
+
+
+def test_step_hooks_are_counted():
+    optimizer = torch.optim.SGD([leaf()])
+    before = _torch.step_hook_count(optimizer)
+    optimizer.register_step_pre_hook(print)
+    with register_optimizer_step_post_hook(print):
+        assert _torch.step_hook_count(optimizer) == before + 2
+
+
+def test_dispatch_modes_are_counted_and_can_be_set_aside():
+    with FakeTensorMode():
+        assert _torch.dispatch_mode_count() == 1
+        with _torch.without_dispatch_modes():
+            assert _torch.dispatch_mode_count() == 0
 
 
 def test_versions_count_writes():

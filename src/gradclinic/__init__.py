@@ -1,9 +1,13 @@
 """Draw autograd graphs, run DDP ranks from a cell, and find the line behind an autograd error.
 
-Importing this package does not import torch: each part does that when it is first used.
+Importing this package does not import torch: each part does that when it is first used. A script under
+`gradclinic explain` can therefore set variables such as OMP_NUM_THREADS first, as it can under Python.
 """
 
 import importlib
+import sys
+import sysconfig
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from gradclinic.explain import explain
@@ -15,15 +19,25 @@ if TYPE_CHECKING:
 
 __all__ = ["DataParallel", "draw", "explain", "run_ranks"]
 
-_MODULE_OF = {"DataParallel": "replicas", "draw": "graph", "run_ranks": "ranks"}
+_MODULE_OF = {"DataParallel": "replicas", "draw": "graph", "run_ranks": "ranks.launcher"}
 
 
 def __getattr__(name: str) -> Any:
     if name in _MODULE_OF:
-        return getattr(importlib.import_module(f"gradclinic.{_MODULE_OF[name]}"), name)
-    if name in _MODULE_OF.values():
-        return importlib.import_module(f"gradclinic.{name}")
+        return getattr(_import_part(_MODULE_OF[name]), name)
+    if name in ("graph", "ranks", "replicas"):
+        return _import_part(name)
     raise AttributeError(f"module 'gradclinic' has no attribute {name!r}")
+
+
+def _import_part(name: str) -> ModuleType:
+    """Python's own modules come first meanwhile: a `random.py` saved since the start would break torch."""
+    standard = sysconfig.get_path("stdlib")
+    sys.path.insert(0, standard)
+    try:
+        return importlib.import_module(f"gradclinic.{name}")
+    finally:
+        sys.path.remove(standard)
 
 
 def __dir__() -> list[str]:

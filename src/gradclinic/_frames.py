@@ -6,6 +6,7 @@ This module does not import torch, so that `gradclinic explain` can leave that i
 import functools
 import importlib.util
 import os
+import re
 import site
 import sysconfig
 
@@ -14,6 +15,7 @@ OWN_FOLDER = os.path.dirname(__file__) + os.sep
 # Code that has no file: Python's frozen modules, what `exec` and dataclasses generate, and torch.fx graphs.
 _GENERATED = ("<frozen ", "<string>", "<eval_with_key>")
 _LIBRARY_FOLDER_NAMES = ("site-packages", "dist-packages", "torchinductor_")
+_CELL = re.compile(r"<ipython-input-.*>|<.*cell.*>|.*[/\\]ipykernel_\d+[/\\]\d+\.py")
 
 _claimed: set[str] = set()
 
@@ -26,6 +28,11 @@ def is_users(file: str) -> bool:
     if file.startswith(_GENERATED) or file.startswith(_library_folders()):
         return False
     return not any(name in file for name in _LIBRARY_FOLDER_NAMES)
+
+
+def is_cell_name(file: str) -> bool:
+    """Whether IPython made this file name up. Such names differ from run to run, so they are never shown."""
+    return _CELL.fullmatch(file) is not None
 
 
 def claim(file: str) -> None:

@@ -12,20 +12,23 @@ import os
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import replicate, scatter_gather
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
 # Pictures and widgets.
 
 # torch 2.8 does not show what a saved-tensor slot holds, or whether hooks guard it.
 SLOTS_ARE_OPEN = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+
+# The class of the node that adds to a leaf's `.grad`. Its `variable` is that leaf.
+Accumulator: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 DDP_PRE_FORWARD = "_pre_forward"
 DDP_SYNC_BUFFERS = "_sync_buffers"
@@ -36,7 +39,7 @@ class PackedError(Exception):
     """Reading this saved tensor would run an unpack hook, such as a checkpoint's second forward."""
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def saved_names(node_type: Any) -> tuple[str, ...]:
     """The names under which this kind of node saves a tensor or a list of them."""
     return tuple(
@@ -72,7 +75,7 @@ def unpack_saved(node: Any, name: str, slot: Any, index: int | None) -> torch.Te
         if "detached in-place" not in str(error):
             raise
     # Only its node can unpack an output. That reads the whole list, which some Functions allow only once.
-    once = custom and getattr(node._forward_cls, "clear_saved_tensors_on_access", False)
+    once = custom and reads_saved_tensors_once(node._forward_cls)
     return slot.data if once or slot.data._version == 0 else getattr(node, attribute)[index]
 
 
@@ -99,7 +102,10 @@ def _without_python_calls(read: Callable[[], Any]) -> Any:
 
 def tensor_version(tensor: torch.Tensor) -> int:
     """How many in-place writes the tensor and its views have had."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor keeps no count
+        return 0
 
 
 def output_shapes(node: Any) -> tuple[tuple[int, ...] | None, ...]:
@@ -107,9 +113,8 @@ def output_shapes(node: Any) -> tuple[tuple[int, ...] | None, ...]:
     return tuple(None if meta.is_nested_tensor else tuple(meta.shape) for meta in node._input_metadata)
 
 
-def creation_order(node: Any) -> int:
-    """A number that grows with each node that a thread creates."""
-    return node._sequence_nr()
+# Of a node: a number that grows with each node that a thread creates.
+creation_order: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
 
 def function_class(node: Any) -> type | None:
@@ -146,16 +151,13 @@ def watch_collectives(notify: Callable[[str, list[torch.Tensor]], None]) -> Torc
     return Watch()
 
 
-# explain.
+# explain: what it patches, as (owner, name).
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-# (owner, name) of what the recorder wraps.
 RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
 # Up to torch 2.13 `apply` passes through a base class, which sees even an `op = MyFunction.apply` that was
 # bound before recording began.
 APPLY_PASSES_ON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
-APPLY_FUNCTION = (torch.autograd.Function.__mro__[APPLY_PASSES_ON], "apply")
+APPLY_FUNCTION = (torch.autograd.Function.__mro__[1 if APPLY_PASSES_ON else 0], "apply")
 MAKE_VARIABLE = (type(torch.autograd.Variable), "__call__")
 MAKE_PARAMETER = (type(nn.Parameter), "__call__")
 MAKE_REPLICA = (nn.Module, "_replicate_for_data_parallel")
@@ -167,50 +169,44 @@ COLLECTIVES = [
     if re.match("_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|(monitored_)?barrier)", name)
 ]
 
+# explain: calls into torch.
+
 MODULE_CALL = nn.Module._call_impl.__code__
 SET_GRAD_ENABLED = "_set_grad_enabled"
-
-unobserved = torch._C.DisableTorchFunction
-next_sequence_number = torch.autograd._get_sequence_nr
-running_node = torch._C._current_autograd_node
-Accumulator: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
-
-_version = operator.attrgetter("_version")
-_transforming, _tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
-_dispatch_mode, _FAKE = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE
+PROFILER_CALLS = ("_record_function_enter_new", "_record_function_exit")
+# These kernels write to the parameters and leave their versions as they were.
+FUSED_STEPS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 
 
-def out_of_sight() -> bool:
-    """Whether tensors are stand-ins now: under `torch.func`, `torch.jit.trace` or the compiler."""
-    return _transforming() or _tracing() or _dispatch_mode(_FAKE) is not None
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """Each tensor's count of in-place writes; 0 for an inference tensor, which keeps none."""
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return list(map(tensor_version, tensors))
 
 
-def never_compile(function: F, nor_its_calls: bool = False) -> F:
-    """Have torch.compile leave this function alone. `torch.compiler.disable` would import the compiler."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-    strategy = frames._FrameExecStrategy(skip, skip if nor_its_calls else default)
-    frames.set_code_exec_strategy(function.__code__, strategy)
-    return function
+def view_base(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
-def pack_hook() -> Callable[..., Any] | None:
-    """The saved-tensor hook that would pack whatever an op saved now."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks[0] if hooks else None
+def inner_tensor(tensor: Tensor) -> Tensor:
+    """The tensor that holds the values of a wrapper such as a DTensor; any other tensor itself."""
+    while is_traceable_wrapper_subclass(tensor):
+        names, _ = tensor.__tensor_flatten__()
+        tensor = getattr(tensor, names[0])
+    return tensor
 
 
-def checkpoint_phase() -> str | None:
-    """Where a checkpoint with `use_reentrant=False` stands: "forward", "recompute", or None outside one."""
-    owner = getattr(pack_hook(), "__qualname__", "").partition(".")[0]
-    return {"_checkpoint_hook": "forward", "_recomputation_hook": "recompute"}.get(owner)
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The values of a sparse tensor, coalesced or not, with no graph."""
+    return tensor._values()
 
 
-def saved_value(node: Any, name: str) -> Any:
-    """What a node that has just been made saved under `name`: a tensor, a tuple of them, a flag or None."""
-    if name == "tensors" and isinstance(node, torch.autograd.function.BackwardCFunction):
-        return node.saved_tensors
-    return getattr(node, f"_saved_{name}", None)
+def negated_view(tensor: Tensor) -> Tensor:
+    """A view that reads as the tensor's negative, as the imaginary part of a conjugate does."""
+    return torch._neg_view(tensor)
 
 
 def decorated_code(frame: FrameType) -> CodeType | None:
@@ -221,17 +217,94 @@ def decorated_code(frame: FrameType) -> CodeType | None:
     return getattr(inspect.unwrap(frame.f_locals["func"]), "__code__", None)
 
 
-def view_base(tensor: Tensor) -> Tensor:
-    """The tensor that this one is a view of, or itself."""
-    return tensor if tensor._base is None else tensor._base
+def step_hook_count(optimizer: torch.optim.Optimizer) -> int:
+    """How many hooks run around this optimizer's step, those for all optimizers included."""
+    module: Any = sys.modules[torch.optim.Optimizer.__module__]
+    own = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+    return own + len(module._global_optimizer_pre_hooks) + len(module._global_optimizer_post_hooks)
 
 
-def versions(tensors: list[Tensor]) -> list[int]:
-    """Each tensor's count of in-place writes; 0 for an inference tensor, which keeps none."""
-    try:
-        return list(map(_version, tensors))
-    except RuntimeError:
-        return list(map(tensor_version, tensors))
+# explain: nodes and backward.
+
+next_sequence_number = torch.autograd._get_sequence_nr
+running_node = torch._C._current_autograd_node
+_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+class EngineRequest(NamedTuple):
+    """The arguments with which `backward()` and `autograd.grad()` start the engine."""
+
+    outputs: tuple[Any, ...]
+    inputs: tuple[Any, ...]
+    retain_graph: bool
+    create_graph: bool
+    accumulates: bool
+
+
+def engine_request(args: Sequence[Any], kwargs: dict[str, Any]) -> EngineRequest:
+    """Name the arguments of a call to `RUN_BACKWARD`."""
+    outputs, _, retain_graph, create_graph, inputs = args[:5]
+    return EngineRequest(tuple(outputs), tuple(inputs), retain_graph, create_graph, kwargs["accumulate_grad"])
+
+
+@functools.lru_cache(maxsize=1024)
+def saved_attributes(node_type: Any) -> tuple[tuple[str, str], ...] | None:
+    """For each slot of this kind of node, its name and the attribute that reads it.
+
+    None if the node hides what it saved, as an in-place op on a view and a Function written in C++ do.
+    """
+    if node_type.__name__ in ("CopySlices", "CppFunction"):
+        return None
+    if issubclass(node_type, torch.autograd.function.BackwardCFunction):
+        return (("tensors", "saved_tensors"),)
+    return tuple((name, f"_saved_{name}") for name in saved_names(node_type))
+
+
+def reads_saved_tensors_once(function: type) -> bool:
+    """Whether reading this custom Function's saved tensors would use them up."""
+    return getattr(function, "clear_saved_tensors_on_access", False)
+
+
+def batch_norm_was_training(node: Any) -> bool:
+    return getattr(node, "_saved_training", False)
+
+
+def is_reentrant_checkpoint(function: type) -> bool:
+    """Whether this custom Function is torch's reentrant checkpoint, or a library's copy of it."""
+    return function.__name__ == "CheckpointFunction"
+
+
+def is_compiled_region(function: type) -> bool:
+    """Whether this custom Function stands for all that torch.compile made of a region."""
+    return function.__name__ == "CompiledFunction"
+
+
+def pack_hook() -> Callable[..., Any] | None:
+    """The saved-tensor hook that would pack whatever an op saved now."""
+    hooks = _top_hooks(True)
+    return hooks[0] if hooks else None
+
+
+def checkpoint_phase() -> Literal["forward", "recompute"] | None:
+    """Where a checkpoint with `use_reentrant=False` stands; None outside one."""
+    owner = getattr(pack_hook(), "__qualname__", "").partition(".")[0]
+    if owner == "_checkpoint_hook":
+        return "forward"
+    return "recompute" if owner == "_recomputation_hook" else None
+
+
+# explain: DDP.
+
+
+def ddp_is_built(ddp: Any) -> bool:
+    """False for a wrapper whose constructor is still running, or has raised."""
+    return hasattr(ddp, "reducer")
+
+
+def ddp_parameters(ddp: Any) -> list[tuple[str, Tensor]]:
+    """The parameters whose gradients the reducer averages, with their names."""
+    named = ddp.module.named_parameters()
+    return [(name, p) for name, p in named if p.requires_grad and name not in ddp.parameters_to_ignore]
 
 
 def ddp_outputs(output: Any) -> list[Tensor]:
@@ -245,32 +318,76 @@ def ddp_is_plain(module: nn.Module, arguments: Any) -> bool:
     return not on_mesh and not hasattr(module, "_ddp_params_and_buffers_to_ignore")
 
 
-def mode_depth(mode: TorchFunctionMode) -> int | None:
-    """How many modes lie under this one on this thread's stack; None if it is off."""
-    stack = torch.overrides._get_current_function_mode_stack()
-    return stack.index(mode) if mode in stack else None
+# explain: modes and compilers.
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+unobserved = torch._C.DisableTorchFunction
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
+_transforming, _tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
 
 
-def place_mode(mode: TorchFunctionMode, depth: int | None) -> None:
-    """Put the mode at a depth, or take it off, whatever other modes have been entered since."""
-    stack = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
-    stack = [other for other in reversed(stack) if other is not mode]
-    if depth is not None:
-        stack.insert(depth, mode)
-    for other in stack:
-        torch.overrides._push_mode(other)
+def never_compile(function: F, nor_its_calls: bool = False) -> F:
+    """Have torch.compile leave this function alone. `torch.compiler.disable` would import the compiler."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if nor_its_calls else default)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
 
 
-@contextlib.contextmanager
-def mode_set(mode: TorchFunctionMode, on: bool) -> Iterator[None]:
-    """Have the mode on, or off, in this thread for the length of a block."""
-    depth = mode_depth(mode)
-    if on == (depth is None):
-        place_mode(mode, torch._C._len_torch_function_stack() if on else None)
-    try:
-        yield
-    finally:
-        place_mode(mode, depth)
+def hidden_from_compiler(function: F) -> F:
+    """Have torch.compile leave this function alone, and all that it calls."""
+    return never_compile(function, nor_its_calls=True)
+
+
+def out_of_sight() -> bool:
+    """Whether tensors are stand-ins now: under `torch.func`, `torch.jit.trace` or the compiler."""
+    if _transforming() or _tracing():
+        return True
+    if not dispatch_mode_count():
+        return False
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+@hidden_from_compiler
+def put_mode(mode: TorchFunctionMode) -> bool:
+    """Put a mode on this thread's stack, and say whether it was off.
+
+    It goes under the program's own modes, which can then come and go in any order. Only the mode of
+    `torch.set_default_device` stays lower, because it insists on the bottom.
+    """
+    if not torch._C._len_torch_function_stack():
+        torch._C._push_on_torch_function_stack(mode)
+        return True
+    stack = _pop_modes()
+    was_off = mode not in stack
+    if was_off:
+        # `with torch.device(...)` uses the same class, but comes off the top, and has no `old_device`.
+        under = 1 if stack and hasattr(stack[0], "old_device") else 0
+        stack.insert(under, mode)
+    for each in stack:
+        torch._C._push_on_torch_function_stack(each)
+    return was_off
+
+
+@hidden_from_compiler
+def take_mode(mode: TorchFunctionMode) -> bool:
+    """Take a mode off this thread's stack, wherever it lies, and say whether it was on."""
+    stack = _pop_modes()
+    for each in stack:
+        if each is not mode:
+            torch._C._push_on_torch_function_stack(each)
+    return mode in stack
+
+
+def _pop_modes() -> list[Any]:
+    """Empty this thread's stack of function modes, and return them with the lowest first."""
+    stack: list[Any] = []
+    while torch._C._len_torch_function_stack():
+        stack.insert(0, torch._C._pop_torch_function_stack())
+    return stack
 
 
 # Ranks.

@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from gradclinic.workshop.doctor import doctor
 
         return doctor()
-    from gradclinic.script import explain_script
+    from gradclinic.command import explain_script
 
     script, *arguments = args.script[1:] if args.script[0] == "--" else args.script
     return explain_script(script, arguments, ranks=args.ranks, timeout=args.timeout, json_path=args.json)

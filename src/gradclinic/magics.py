@@ -6,7 +6,7 @@ from typing import Any
 
 from gradclinic import script
 from gradclinic.course import skipped
-from gradclinic.explain.joined import proves_hang
+from gradclinic.explain.group.logs import proves_hang
 from gradclinic.explain.report import Report
 from gradclinic.explain.session import Session
 from gradclinic.ranks import lost_names

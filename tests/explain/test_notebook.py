@@ -7,7 +7,7 @@ import nbclient
 import nbformat
 import pytest
 
-from gradclinic.explain.report import Finding, Report, Span
+from gradclinic.explain import Finding, Report, Span
 
 SETUP = """\
 %load_ext gradclinic

@@ -17,7 +17,7 @@ from torch.distributed.algorithms.join import Join
 from torch.optim import optimizer as optimizers
 
 import gradclinic
-from gradclinic.explain import cuts, freed, history
+from gradclinic.explain.record import cuts, nodes
 
 
 def backward_twice():
@@ -214,9 +214,7 @@ def test_records_do_not_pile_up():
     assert counts[0] == counts[1] > 0
 
 
-@pytest.mark.parametrize(
-    ("owner", "name"), [(cuts.Cuts, "after_call"), (freed.Freed, "diagnose"), (history.Graph, "tag")]
-)
+@pytest.mark.parametrize(("owner", "name"), [(cuts.Cuts, "after_call"), (nodes.Nodes, "tag_call")])
 def test_a_fault_in_the_recorder_leaves_the_run_alone(monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
     with pytest.raises(RuntimeError, match="second time"), gradclinic.explain() as report:
@@ -343,3 +341,50 @@ def test_importing_and_recording_load_nothing_heavy():
         "print([name for name in ('torch._dynamo', 'IPython', 'cloudpickle') if name in sys.modules])"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_blocks_may_end_in_any_order():
+    overwrite_silently()
+    before = state_of_torch()
+    first, second = gradclinic.explain(), gradclinic.explain()
+    early, late = first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    overwrite_silently()
+    second.__exit__(None, None, None)
+    assert (early.findings, [finding.kind for finding in late.findings]) == ([], ["silent_overwrite"])
+    assert state_of_torch() == before
+
+
+def test_a_module_that_sets_an_attribute_compiles_to_one_graph():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    class Doubles(Stateful):
+        def forward(self, x):
+            self.seen = x + 1
+            return x * 2
+
+    model = Doubles(1, 1)
+    with gradclinic.explain():
+        result = torch.compile(model, backend=backend, fullgraph=True)(torch.ones(1))
+    assert (result.item(), model.seen.item(), len(graphs)) == (2, 2, 1)
+
+
+@pytest.mark.parametrize("fails", [backward_twice, step_that_raises])
+def test_a_caught_error_keeps_no_local_alive(fails):
+    def train():
+        activations = torch.ones(3)
+        with contextlib.suppress(RuntimeError):
+            fails()
+        return weakref.ref(activations)
+
+    train()  # the first optimizer's imports hold frames
+    gc.disable()
+    try:
+        with gradclinic.explain():
+            assert train()() is None
+    finally:
+        gc.enable()

@@ -103,6 +103,16 @@ def test_a_file_saved_later_does_not_hide_a_module_that_is_in_use(tmp_path, monk
     assert run_ranks(look, 1) == [(1, pytest.__version__, 7)]
 
 
+def test_nor_does_one_that_is_saved_between_the_import_and_the_first_launch(run_elsewhere):
+    program = """
+import pathlib, sys, gradclinic
+path = list(sys.path)
+pathlib.Path(__file__).with_name("random.py").write_text("")
+print(gradclinic.run_ranks(lambda rank: rank, 1), sys.path == path)
+"""
+    assert run_elsewhere("", program) == "[0] True\n"
+
+
 def test_a_tensor_that_wraps_others_travels_both_ways():
     nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
     [doubled] = run_ranks(lambda rank: nested * 2, 1)

@@ -1,17 +1,19 @@
-"""Record what the user's lines did, diagnose each family of failure, and report.
+"""Find the line behind an autograd or DDP failure.
 
-session                             starts the recorder and asks for the findings
-recorder, history, records          what ran, and what became of each node
-sites, names                        the user's lines, and the user's names for things
-freed, overwrites, silent, cuts     one family of failure each, in one process
-wrappers, ddp, drift                the same, under DataParallel and DDP
-collectives, joined, torchrun       each rank's records, and what shows only when they are compared
-report, render                      the result, and its look
+    torch -> record -> events -> rules -> findings -> render
+
+record/         what happened, as typed facts; it knows no kind of fault
+rules/          one file for each kind of fault
+group/          collects and lines up the records of several processes
+session, panel  one block: start the recorder, ask the rules, fill the report
+across_ranks    the same for the records of all ranks
+findings, wording, report, render       the result, its words and its look
 """
 
 from typing import TYPE_CHECKING
 
-from gradclinic.explain.report import Finding, Report, Span
+from gradclinic.explain.findings import Finding, Span
+from gradclinic.explain.report import Report
 
 if TYPE_CHECKING:
     from gradclinic.explain.session import Session

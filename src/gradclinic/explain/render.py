@@ -1,17 +1,13 @@
 """A report as text for a terminal and as HTML for a notebook. Nothing is decided here."""
 
-from __future__ import annotations
-
 import os
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from gradclinic.explain.sites import is_cell
-
-if TYPE_CHECKING:
-    from gradclinic.explain.report import Finding, Report, Span
+from gradclinic._frames import is_cell_name
+from gradclinic.explain.findings import Finding, Span
 
 CLEAN = "explain: nothing raised, and no silent fault was seen."
 
@@ -26,21 +22,23 @@ _PART = "box-sizing:border-box;max-width:100%;padding-right:12px"
 _CODE = "font-family:monospace;background:none;color:inherit;padding:0;white-space:pre-wrap"
 
 
-def text(report: Report) -> str:
-    blocks = [_finding_text(finding, report.cell) for finding in report.findings] or [CLEAN]
-    return "\n\n".join(blocks + [f"Note: {note}" for note in report.notes])
+def text(findings: Sequence[Finding], notes: Sequence[str], cell: str | None) -> str:
+    """`cell` is the file name that stands for "this cell"."""
+    blocks = [_finding_text(finding, cell) for finding in findings] or [CLEAN]
+    return "\n\n".join(blocks + [f"Note: {note}" for note in notes])
 
 
-def html(report: Report) -> str:
-    blocks = [_finding_html(finding, report.cell) for finding in report.findings] or [f"<p>{CLEAN}</p>"]
-    return "\n".join(blocks + [f'<p style="{_WRAP}">Note: {_prose(note)}</p>' for note in report.notes])
+def html(findings: Sequence[Finding], notes: Sequence[str], cell: str | None) -> str:
+    blocks = [_finding_html(finding, cell) for finding in findings] or [f"<p>{CLEAN}</p>"]
+    return "\n".join(blocks + [f'<p style="{_WRAP}">Note: {_prose(note)}</p>' for note in notes])
 
 
 def _place(span: Span, cell: str | None) -> str:
     if span.file == cell:
         return f"this cell, line {span.line}"
-    if is_cell(span.file):
-        return f"{'another cell' if span.function == '<module>' else span.function + '()'}, line {span.line}"
+    if is_cell_name(span.file):
+        where = "another cell" if span.function == "<module>" else f"{span.function}()"
+        return f"{where}, line {span.line}"
     path = Path(span.file)
     try:
         path = path.relative_to(Path.cwd()) if path.is_absolute() else path
@@ -52,11 +50,13 @@ def _place(span: Span, cell: str | None) -> str:
 def _rows(finding: Finding, cell: str | None) -> list[tuple[str, str, Span]]:
     """Each span with its place and source, which a remark on the line above does not repeat."""
     rows: list[tuple[str, str, Span]] = []
+    line_above = None
     for span in finding.spans:
-        repeated = (
-            span.role != "cause" and rows and (rows[-1][2].file, rows[-1][2].line) == (span.file, span.line)
-        )
-        rows.append(("", "", span) if repeated else (_place(span, cell), span.source, span))
+        if (span.file, span.line) == line_above and span.role != "cause":
+            rows.append(("", "", span))
+        else:
+            rows.append((_place(span, cell), span.source, span))
+        line_above = span.file, span.line
     return rows
 
 
@@ -66,13 +66,18 @@ def _finding_text(finding: Finding, cell: str | None) -> str:
     width = max((len(source) for _, source, _ in rows if len(source) <= _SOURCE_WIDTH), default=0)
     lines = [f"{finding.kind}: {finding.message}", ""]
     for place, source, span in rows:
-        row = f"{'>' if span.role == 'cause' else ' '} {place:{left}}   {source:{width}}"
-        if len(source) > width:
+        pointer = ">" if span.role == "cause" else " "
+        row = f"{pointer} {place:{left}}   {source:{width}}"
+        if len(source) > width:  # the label goes on a line of its own, under the other labels
             lines.append(row)
             row = " " * (left + 5 + width)
         lines.append(f"{row}   {span.label}")
-    lines += [""] * bool(rows) + [f"Fix: {finding.fix}"]
-    return "\n".join(lines + [f"Lesson: {finding.lesson}"] * bool(finding.lesson))
+    if rows:
+        lines.append("")
+    lines.append(f"Fix: {finding.fix}")
+    if finding.lesson:
+        lines.append(f"Lesson: {finding.lesson}")
+    return "\n".join(lines)
 
 
 def _finding_html(finding: Finding, cell: str | None) -> str:
@@ -82,10 +87,11 @@ def _finding_html(finding: Finding, cell: str | None) -> str:
     middle = min(max((len(source) for _, source, _ in rows), default=0), _SOURCE_WIDTH) * 0.6 + 1.5
     lines = ""
     for place, source, span in rows:
-        cause = span.role == "cause"
-        label = "<b>cause:</b> " * cause + _prose(span.label)
+        label, background = _prose(span.label), "transparent"
+        if span.role == "cause":
+            label, background = f"<b>cause:</b> {label}", "rgba(217,130,43,0.18)"
         lines += (
-            f'<div style="{_ROW};background:{"rgba(217,130,43,0.18)" if cause else "transparent"}">'
+            f'<div style="{_ROW};background:{background}">'
             f'<div style="{_PART};width:{left:.1f}em">{_literal(place)}</div>'
             f'<div style="{_PART};width:{middle:.1f}em"><code style="{_CODE}">{escape(source)}</code></div>'
             f'<div style="{_PART};width:12em;flex-grow:1">{label}</div></div>'

@@ -1,30 +1,23 @@
-"""`explain()`: start the recorder, and turn what it saw into a report."""
+"""One `explain` block: record, ask the rules, and fill the report."""
 
+import contextlib
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
 
-from gradclinic import _torch
-from gradclinic._frames import claim
-from gradclinic.explain import sites
-from gradclinic.explain.cuts import Cuts
-from gradclinic.explain.drift import Drift
-from gradclinic.explain.freed import Freed
-from gradclinic.explain.overwrites import Overwrites
-from gradclinic.explain.recorder import Recorder
-from gradclinic.explain.report import Error, Finding, Report, unknown
-from gradclinic.explain.silent import Silent
-from gradclinic.explain.wrappers import Wrappers
-
-_FAMILIES = (Freed, Overwrites, Silent, Cuts, Wrappers, Drift)
+from gradclinic._frames import claim, is_cell_name
+from gradclinic.explain.findings import UNKNOWN, Error, Finding, message_of
+from gradclinic.explain.panel import Panel
+from gradclinic.explain.record import detours, sites
+from gradclinic.explain.record.recorder import Recorder
+from gradclinic.explain.report import Report
+from gradclinic.explain.wording import cannot_tell
 
 
 class Session:
-    """One `with explain()` block. Blocks that overlap share a recorder, which the last one stops."""
-
-    _recorder: Recorder | None = None
-    _open = 0
+    """What `explain()` returns. Blocks that overlap share the recorder, and each has its own rules."""
 
     def __init__(self, send: Callable[[Any], None] | None = None, add_note: bool = True) -> None:
         """With `send`, this is one rank of a run whose records are joined, and reported, elsewhere."""
@@ -32,58 +25,62 @@ class Session:
         self._send, self._add_note = send, add_note and send is None
 
     def __enter__(self) -> Report:
-        self.report.cell = sites.cell_of(sys._getframe(1))
-        claim(sys._getframe(1).f_code.co_filename)
-        if Session._recorder is None:
-            Session._recorder = Recorder()
-            Session._recorder.start(_FAMILIES)
-        Session._open += 1
-        self.recorder = Session._recorder
-        self.recorder.send = self._send or self.recorder.send
-        self._known = self._silent_findings()
-        self._mode = _torch.mode_set(self.recorder, True)
-        self._mode.__enter__()
+        caller = sys._getframe(1)
+        claim(caller.f_code.co_filename)
+        self.report.cell = running_cell(caller)
+        self._thread = threading.get_ident()
+        self._recorder = Recorder.open_block()
+        self._recorder.send = self._send or self._recorder.send
+        self._panel = Panel(self._recorder)
         return self.report
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        failed = error is not None and not (isinstance(error, SystemExit) and error.code in (0, None))
+        if error is not None and failed:
+            self.report.error = Error(type(error).__name__, message_of(error))
         try:
-            if error is not None and not (isinstance(error, SystemExit) and error.code in (0, None)):
-                self.recorder.safely(self._explain, error)
-            self.report.findings += [found for found in self._silent_findings() if found not in self._known]
-            self.report.findings.sort(key=lambda finding: finding.kind == "unknown")
-            self.report.notes = list(self.recorder.notes)
-            if self._send is not None:
-                for drift in (family for family in self.recorder.families if isinstance(family, Drift)):
-                    self._send(self.recorder.safely(drift.evidence))
-                self._send(self.report)
+            # In a child that the program has forked the recorder has stopped, and `observe` does nothing.
+            self._recorder.observe(self._fill_report, error)
+            self._recorder.observe(self._send_report)
         finally:
-            self._mode.__exit__(None, None, None)
-            Session._open -= 1
-            if not Session._open:
-                Session._recorder = None
-                self.recorder.stop()
-        if error is not None and self.report.findings and self._add_note:
-            note = f"\n{self.report}"
-            if note not in getattr(error, "__notes__", ()):
-                error.add_note(note)
+            self._panel.dismiss()
+            self._recorder.close_block(self._thread)
+        if error is not None:
+            detours.clean_traceback(error)
+            if self.report.findings and self._add_note:
+                _add_note(error, f"\n{self.report}")
 
-    def _silent_findings(self) -> list[Finding]:
-        return [
-            found
-            for family in self.recorder.families
-            for found in self.recorder.safely(family.conclude) or ()
-        ]
+    def note(self, text: str) -> None:
+        """Add a sentence to the report about something that differed from a plain run."""
+        self._recorder.note(text)
 
-    def _explain(self, error: BaseException) -> None:
-        self.report.error = Error(type(error).__name__, str(error))
-        if not isinstance(error, Exception):
-            return  # an exit or an interrupt needs no diagnosis
-        findings = (self.recorder.safely(self.recorder.diagnose, link, None) for link in _chain(error))
-        failure = sites.raised_at(error.__traceback__)
-        self.report.findings.append(
-            next(filter(None, findings), None) or unknown(f"this {type(error).__name__}", failure)
-        )
-        error.__traceback__ = sites.without_own_frames(error.__traceback__)
+    def _fill_report(self, error: BaseException | None) -> None:
+        findings = self.report.findings
+        if isinstance(error, Exception):  # an exit or an interrupt needs no diagnosis
+            answer = next(filter(None, map(self._panel.explain, _chain(error))), None)
+            failure = sites.raised_at(error.__traceback__)
+            findings.append(answer or cannot_tell(f"this {type(error).__name__}", failure))
+        known = set(map(_causes, findings))
+        findings += [finding for finding in self._panel.conclude() if _causes(finding) not in known]
+        findings.sort(key=lambda finding: finding.kind == UNKNOWN)
+
+    def _send_report(self) -> None:
+        evidence = self._panel.evidence() if self._send else []
+        self.report.notes = self._recorder.notes + self._panel.notes
+        if self._send:
+            for record in (*evidence, self.report):
+                self._send(record)
+
+
+def running_cell(frame: Any) -> str | None:
+    """The file name of the notebook cell that is running, if one is."""
+    file = sites.running_module(frame)
+    return file if file and is_cell_name(file) else None
+
+
+def _causes(finding: Finding) -> tuple[Any, ...]:
+    """What makes two findings one fault: their kind, and the lines that they accuse."""
+    return finding.kind, *((span.file, span.line) for span in finding.spans if span.role == "cause")
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -93,3 +90,11 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         error = error.__cause__
+
+
+def _add_note(error: BaseException, note: str) -> None:
+    # Not through `add_note`, which an exception that is a frozen dataclass refuses.
+    with contextlib.suppress(AttributeError, TypeError):  # the program has made `__notes__` something else
+        notes = vars(error).setdefault("__notes__", [])
+        if note not in notes:
+            notes.append(note)

@@ -11,6 +11,7 @@ from gradclinic import _torch
 
 State = Literal["live", "freed", "stale", "packed"]
 
+_EDGES = "gradclinic.edges"
 _STALE = re.compile(
     r"(?:\[\S+ \[([\d, ]*)\]\])?(?:, which [^;]*)? is at version (\d+); expected version (\d+)"
 )
@@ -45,8 +46,20 @@ def walk(roots: Iterable[Any]) -> Iterator[Any]:
         node = stack.pop()
         if node is not None and node not in seen:
             seen.add(node)
+            stack.extend(child for child, _ in reversed(edges_of(node)))
             yield node
-            stack.extend(child for child, _ in reversed(node.next_functions))
+
+
+def edges_of(node: Any) -> tuple[tuple[Any, int], ...]:
+    """`node.next_functions`, read in a way that leaves a deep graph safe to free.
+
+    torch frees a graph in a loop, but from 2.13 on only as long as Python has never seen its nodes. After
+    that it recurses, and a long chain overflows the C stack. So each node that we visit also holds its edges
+    in its metadata. The last reference to a child then lies in a tuple, and Python frees nested tuples
+    without deep recursion.
+    """
+    edges = node.metadata[_EDGES] = node.next_functions
+    return edges
 
 
 def saved_tensors(node: Any) -> tuple[Saved, ...]:

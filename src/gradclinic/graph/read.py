@@ -122,7 +122,7 @@ def read_graph(outputs: Sequence[Named], known: Sequence[Named], cuts: Sequence[
 
 
 def _is_leaf(node: Any) -> bool:
-    return type(node).__name__ == "AccumulateGrad"
+    return type(node) is _torch.Accumulator
 
 
 def _is_foreign_function(node: Any) -> bool:

@@ -1,20 +1,24 @@
 """Run a function, and read the graph of its local tensors after each of its lines."""
 
 import ast
+import contextlib
 import inspect
 import itertools
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradclinic import _torch
+from gradclinic.explain.record.cuts import Cuts, Reason
+from gradclinic.explain.record.events import Call, Listener
+from gradclinic.explain.record.recorder import Recorder
 from gradclinic.graph.names import Named, name_model, name_outputs
 from gradclinic.graph.nodes import saved_tensors, storage_of, walk
 from gradclinic.graph.read import Cut, Graph, key_of, read_graph
@@ -22,7 +26,6 @@ from gradclinic.ranks.fingerprint import fingerprint
 
 MAX_STEPS = 200
 
-_DATA = inspect.getattr_static(torch.Tensor, "data").__get__
 _NEARBY = 100  # nodes searched from either end of a cut
 
 
@@ -46,32 +49,36 @@ class _TooLong(BaseException):
 _Origin = tuple[str, tuple[int, ...]]  # the op that cut the graph, and the nodes behind it, nearest first
 
 
-class _Cuts(TorchFunctionMode):
-    """Follows values that leave the graph until they enter one again, which no graph records."""
+class _Crossings(Listener):
+    """Notes where values that have left the graph enter one again. `explain`'s tracker follows them."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.origins = WeakIdKeyDictionary()  # tensor -> the origins of its value
+    def __init__(self, cuts: Cuts) -> None:
+        self.cuts = cuts
+        self.origins: dict[int, _Origin] = {}  # by the tick of the cut
         self.entries: list[tuple[_Origin, int]] = []
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        op = ".data" if func == _DATA else func.__name__.strip("_")
-        if op == "get" or op.endswith("_like") or op.startswith("new_"):  # .grad, or only the shape
-            return result
-        inputs = [named.tensor for named in name_outputs([args, kwargs])]
-        for output, source in itertools.product((named.tensor for named in name_outputs(result)), inputs):
-            origins = list(self.origins.get(source, ()))
-            if output.grad_fn is not None:
-                self.entries += [(origin, _entry(source, output)) for origin in origins]
-                self.origins.pop(output, None)
-            elif not output.requires_grad:
-                # Optimizers compute with parameters all the time, so only a detach cuts at a leaf.
-                if source.grad_fn is not None or (source.requires_grad and op in ("detach", ".data")):
-                    upstream = map(key_of, itertools.islice(walk([source.grad_fn]), _NEARBY))
-                    origins = [(op if torch.is_grad_enabled() else "no_grad", (key_of(source), *upstream))]
-                self.origins[output] = list(dict.fromkeys([*self.origins.get(output, ()), *origins]))
-        return result
+    def after_cut(self, cut: Any, call: Call) -> None:
+        op = call.name.strip("_") if torch.is_grad_enabled() else "no_grad"
+        # Updates compute with parameters all the time, so only a detach cuts at a leaf.
+        detaches = cut.reason is Reason.DETACHED
+        for source in call.inputs:
+            if source.grad_fn is not None or (source.requires_grad and detaches):
+                upstream = map(key_of, itertools.islice(walk([source.grad_fn]), _NEARBY))
+                self.origins.setdefault(cut.tick, (op, (key_of(source), *upstream)))
+
+    def after_call(self, call: Call) -> None:
+        results = [output for output in call.outputs if output.grad_fn in call.nodes]
+        for source in call.inputs if results else ():
+            # A source that has a node was in the graph already, unless this very call has written to it.
+            if source.grad_fn is None or source.grad_fn in call.nodes:
+                for origin in self.origins_of(source):
+                    self.entries += [(origin, _entry(source, result)) for result in results]
+                if source.grad_fn is not None:
+                    self.cuts.forget(source)
+
+    def origins_of(self, tensor: torch.Tensor) -> list[_Origin]:
+        ticks = [cut.tick for cut in self.cuts.marks_on(tensor)]
+        return list(dict.fromkeys(self.origins[tick] for tick in ticks if tick in self.origins))
 
     def read(self, model: Any, variables: Mapping[str, Any]) -> Graph:
         """The graph of these variables. Its outputs are those that nothing has used yet."""
@@ -82,7 +89,7 @@ class _Cuts(TorchFunctionMode):
         inner = [named for named in local if named.tensor.grad_fn in used]
         entries, entered = list(self.entries), {origin for origin, _ in self.entries}
         for named in inner:
-            adrift = [origin for origin in self.origins.get(named.tensor, ()) if origin not in entered]
+            adrift = [origin for origin in self.origins_of(named.tensor) if origin not in entered]
             entries += [(origin, key_of(named.tensor)) for origin in adrift]
             outputs += [named] if adrift else []
         # The very node that was cut off may be gone; the cut then starts at the nearest one behind it.
@@ -92,6 +99,23 @@ class _Cuts(TorchFunctionMode):
             for (op, keys), target in entries
         ]
         return read_graph(outputs, [*name_model(model), *inner], cuts)
+
+
+@contextlib.contextmanager
+def _following_cuts() -> Iterator[_Crossings]:
+    recorder = Recorder.open_block()
+    crossings = _Crossings(recorder.cuts)
+    faults: list[Exception] = []
+    recorder.listen(crossings, on_fault=faults.append)
+    kept_all, recorder.cuts.keep_all = recorder.cuts.keep_all, True
+    try:
+        yield crossings
+    finally:
+        recorder.cuts.keep_all = kept_all
+        recorder.stop_listening(crossings)
+        recorder.close_block(threading.get_ident())
+    if faults:
+        raise faults[0]
 
 
 class _Tensors:
@@ -147,7 +171,7 @@ def record_lines(function: Callable[..., Any], *given: Any) -> list[Step]:
     source = source_of(function)
     statements, text = _statements(source), source.splitlines()
     arguments = list(inspect.signature(function).bind(*given).arguments)
-    cuts, tensors, code = _Cuts(), _Tensors(), inspect.unwrap(function).__code__
+    tensors, code = _Tensors(), inspect.unwrap(function).__code__
     steps: list[Step] = []
     running = range(1)
     raised: dict[BaseException, list[Step]] = {}
@@ -157,7 +181,7 @@ def record_lines(function: Callable[..., Any], *given: Any) -> list[Step]:
         model = given[0] if given else modules
         with _torch.unobserved():
             changes = tensors.changes([*name_model(model), *name_outputs(variables)])
-        return Step(running, cuts.read(model, variables), None, **changes)
+            return Step(running, crossings.read(model, variables), None, **changes)
 
     def on_event(frame: FrameType, event: str, detail: Any) -> Any:
         nonlocal running
@@ -177,7 +201,7 @@ def record_lines(function: Callable[..., Any], *given: Any) -> list[Step]:
 
     previous = sys.gettrace()
     try:
-        with cuts:
+        with _following_cuts() as crossings:
             sys.settrace(lambda frame, *_: on_event if frame.f_code is code and not steps else None)
             function(*given)
     except _TooLong:

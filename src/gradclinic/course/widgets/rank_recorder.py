@@ -2,19 +2,19 @@
 
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradclinic import _torch
 from gradclinic._frames import is_users
-from gradclinic.graph.names import name_outputs
-from gradclinic.graph.nodes import walk
+from gradclinic.explain.record.events import Backward, Listener, Step
+from gradclinic.explain.record.recorder import Recorder
+from gradclinic.explain.record.reducer import Forward, Reducer
 from gradclinic.ranks import post
 from gradclinic.ranks.fingerprint import fingerprint
 
@@ -35,51 +35,58 @@ class Event:
     text: str
     aside: str = ""
     how: str = ""
-    match: Any = (
-        None  # what must be equal on every rank: a collective's op and size, or digests of the weights
-    )
+    # What must be equal on every rank: a collective's op and size, or digests of the weights.
+    match: Any = None
 
 
 @dataclass
-class _Reducer:
-    """Follows the state of one DDP's reducer, which torch keeps in C++."""
+class _Buckets:
+    """How far one wrapper's buckets have filled. Whether its reducer listens is for `reducer` to say."""
 
     ddp: DistributedDataParallel
-    names: dict[Any, str]
+    reducer: Reducer
+    names: dict[int, str]  # by the parameter's id
     buckets: list[list[str]] = field(default_factory=list)
-    listening: bool = False  # from a forward that syncs, until the reduction finishes
-    why_not: str = "no DDP forward came first"
-    unused: list[str] = field(default_factory=list)
-    ready: set[str] = field(default_factory=set)
+    filled: set[str] = field(default_factory=set)
     sent: int = 0
+    why_local: str = "no DDP forward came first"
 
-    def mark(self, name: str, how: str = "") -> None:
+    def fill(self, name: str, how: str = "") -> None:
         number, bucket = next(entry for entry in enumerate(self.buckets) if name in entry[1])
-        kind = "again" if name in self.ready else "ready"
-        self.ready.add(name)
-        filled = "".join("■" if each in self.ready else "□" for each in bucket)
-        post(Event(kind, name, f"bucket {number} {filled}", how))
+        kind = "again" if name in self.filled else "ready"
+        self.filled.add(name)
+        boxes = "".join("■" if each in self.filled else "□" for each in bucket)
+        post(Event(kind, name, f"bucket {number} {boxes}", how))
+
+    def named(self, keys: Iterable[int]) -> list[str]:
+        """The names of these parameters, in the order of the buckets."""
+        names = {self.names[key] for key in keys}
+        return [name for bucket in self.buckets for name in bucket if name in names]
 
 
-class _Recorder:
-    def __init__(self) -> None:
-        self.reducers: list[_Reducer] = []
+class _Timeline(Listener):
+    """Adds to what `explain`'s recorder knows: the gradients' order, and what each collective is for."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.wrappers: dict[Reducer, _Buckets] = {}
         self.nodes: list[Any] = []  # a node's hooks last only while its Python object does
-        self.marking: _Reducer | None = None
+        self.filling: _Buckets | None = None
         self.purpose = ""
         self.backwards = 0
 
     def install(self) -> None:
         _wrap(DistributedDataParallel, "__init__", self.construct)
-        _wrap(DistributedDataParallel, "forward", self.forward)
         _wrap(DistributedDataParallel, _torch.DDP_PRE_FORWARD, self.labelled(_ORDER))
         _wrap(DistributedDataParallel, _torch.DDP_SYNC_BUFFERS, self.labelled("broadcast of the buffers"))
-        _wrap(torch.autograd, "backward", self.backward)
-        register_optimizer_step_post_hook(lambda *_: post(Event("call", STEP, _users_line())))
 
     def labelled(self, purpose: str) -> Callable[..., Any]:
+        """A wrapper that gives this purpose to the collectives made inside it."""
+
         def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            outer, self.purpose = self.purpose, self.purpose if self.purpose == _START else purpose
+            outer = self.purpose
+            if outer != _START:
+                self.purpose = purpose
             try:
                 return original(*args, **kwargs)
             finally:
@@ -89,76 +96,94 @@ class _Recorder:
 
     def construct(self, original: Callable[..., Any], ddp: Any, *args: Any, **kwargs: Any) -> None:
         self.labelled(_START)(original, ddp, *args, **kwargs)
-        prefix = f"DDP {len(self.reducers) + 1}: " if self.reducers else ""
-        names = {parameter: prefix + name for name, parameter in ddp.module.named_parameters()}
-        self.reducers.append(reducer := _Reducer(ddp, names))
-        for parameter, name in names.items():
+        reducer = self.recorder.ddp.reducers.get(ddp.module)
+        assert reducer is not None
+        prefix = f"DDP {reducer.index + 1}: " if reducer.index else ""
+        names = {id(parameter): prefix + name for name, parameter in ddp.module.named_parameters()}
+        wrapper = self.wrappers[reducer] = _Buckets(ddp, reducer, names)
+        for parameter in ddp.module.parameters():
             if parameter.requires_grad:
-                self.nodes.append(torch.autograd.graph.get_gradient_edge(parameter).node)
-                self.nodes[-1].register_prehook(functools.partial(self.gradient, reducer, name))
+                node = torch.autograd.graph.get_gradient_edge(parameter).node
+                node.register_prehook(functools.partial(self.gradient, wrapper, names[id(parameter)]))
+                self.nodes.append(node)
 
-    def forward(self, original: Callable[..., Any], ddp: Any, *args: Any, **kwargs: Any) -> Any:
-        reducer = next(reducer for reducer in self.reducers if reducer.ddp is ddp)
-        syncs, tracked = _torch.ddp_will_sync(ddp), torch.is_grad_enabled()
-        manner = " under no_grad" if not tracked else "" if syncs else " under no_sync"
-        post(Event("call", f"forward{manner}", _users_line()))
-        output = original(ddp, *args, **kwargs)
-        if syncs and tracked:
-            names = reducer.names
-            reducer.buckets = [[names[each] for each in bucket] for bucket in _torch.ddp_buckets(ddp)]
-            reducer.listening, reducer.ready, reducer.sent = True, set(), 0
-            if ddp.find_unused_parameters and not ddp.static_graph:
-                nodes = walk(named.tensor.grad_fn for named in name_outputs(output))
-                used = {names.get(getattr(node, "variable", None)) for node in nodes}
-                reducer.unused = [name for bucket in reducer.buckets for name in bucket if name not in used]
-        elif tracked:
-            reducer.why_not = "no_sync"
-        return output
+    def before_ddp_forward(self, reducer: Reducer, forward: Forward) -> None:
+        text = "forward"
+        if not forward.has_grad:
+            text = "forward under no_grad"
+        elif not forward.syncs:
+            text = "forward under no_sync"
+        post(Event("call", text, _users_line()))
 
-    def backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        nested = self.backwards > 0
-        post(Event("call", "↳ nested backward", "") if nested else Event("call", "backward", _users_line()))
-        unfinished = [reducer for reducer in self.reducers if reducer.sent < len(reducer.buckets)]
+    def after_ddp_forward(self, reducer: Reducer, forward: Forward, module: torch.nn.Module) -> None:
+        wrapper = self.wrappers[reducer]
+        if reducer.armed is forward.op:
+            buckets = _torch.ddp_buckets(wrapper.ddp)
+            wrapper.buckets = [[wrapper.names[id(each)] for each in bucket] for bucket in buckets]
+            wrapper.filled, wrapper.sent = set(), 0
+        elif forward.has_grad:
+            wrapper.why_local = "no_sync"
+
+    def before_backward(self, backward: Backward) -> None:
         self.backwards += 1
-        try:
-            original(*args, **kwargs)
-        finally:
-            self.backwards -= 1
-        for reducer in unfinished:
-            missing = [name for bucket in reducer.buckets for name in bucket if name not in reducer.ready]
-            if reducer.sent == len(reducer.buckets):
-                reducer.listening, reducer.why_not = False, "the reduction is over"
-            elif reducer.ready and not nested:
-                post(Event("waiting", f"backward ended; DDP still waits for {', '.join(missing)}"))
+        if backward.run.accumulates and backward.run.nested:
+            post(Event("call", "↳ nested backward"))
+        elif backward.run.accumulates:
+            post(Event("call", "backward", _users_line()))
 
-    def gradient(self, reducer: _Reducer, name: str, _: Any) -> None:
-        """Runs just before the reducer's own hook on the same node."""
-        self.marking = reducer
-        if not reducer.listening:
-            post(Event("local", name, reducer.why_not))
+    def backward_failed(self, backward: Backward, error: BaseException) -> None:
+        self.backwards -= 1
+
+    def after_backward(self, backward: Backward) -> None:
+        self.backwards -= 1
+        if backward.run.nested or not backward.run.accumulates:
             return
-        while reducer.unused:
-            reducer.mark(reducer.unused.pop(0), ", as unused")
-        reducer.mark(name)
+        for reducer, wrapper in self.wrappers.items():
+            if reducer.started:
+                missing = ", ".join(wrapper.named(reducer.missing))
+                post(Event("waiting", f"backward ended; DDP still waits for {missing}"))
+
+    def after_reduction(self, reducer: Reducer) -> None:
+        self.wrappers[reducer].why_local = "the reduction is over"
+
+    def after_step(self, step: Step) -> None:
+        post(Event("call", STEP, _users_line()))
+
+    def gradient(self, wrapper: _Buckets, name: str, _: Any) -> None:
+        """Runs just before the reducer's own hook on the same node."""
+        self.filling = wrapper
+        if wrapper.reducer.armed is None:
+            post(Event("local", name, wrapper.why_local))
+            return
+        if not wrapper.filled:  # the first gradient to arrive sets off the marks of the unused parameters
+            for unused in wrapper.named(wrapper.reducer.unused):
+                wrapper.fill(unused, ", as unused")
+        wrapper.fill(name)
 
     def collective(self, op: str, tensors: list[torch.Tensor]) -> None:
         match = (op, [(tensor.numel(), str(tensor.dtype)) for tensor in tensors])
-        reducer = self.marking if self.backwards and op == "all-reduce" else None
+        wrapper = self.filling
+        if not (self.backwards and op == "all-reduce" and wrapper and wrapper.reducer.armed):
+            wrapper = None
         aside = ""
         if self.purpose:
             text = "all-reduce for join()" if (self.purpose, op) == (_ORDER, "all-reduce") else self.purpose
-        elif reducer and reducer.listening and not tensors[0].is_floating_point():
+        elif wrapper and not tensors[0].is_floating_point():
             text = "all-reduce of which parameters were used"
-        elif reducer and reducer.listening and reducer.sent < len(reducer.buckets):
-            text = f"all-reduce of bucket {reducer.sent}"
-            reducer.sent += 1
+        elif wrapper and wrapper.sent < len(wrapper.buckets):
+            text = f"all-reduce of bucket {wrapper.sent}"
+            wrapper.sent += 1
         else:
             text, aside = op, _users_line()
         post(Event("collective", text, aside, match=match))
 
     def weights(self) -> dict[str, dict[str, str]]:
         """A digest of each weight, and of each gradient."""
-        named = {name: parameter for reducer in self.reducers for parameter, name in reducer.names.items()}
+        named = {
+            wrapper.names[id(parameter)]: parameter
+            for wrapper in self.wrappers.values()
+            for parameter in wrapper.ddp.module.parameters()
+        }
         return {
             "weights": {name: fingerprint(parameter) for name, parameter in named.items()},
             "gradients": {name: fingerprint(parameter.grad) for name, parameter in named.items()},
@@ -168,11 +193,15 @@ class _Recorder:
 def record_rank(function: Callable[[int], Any], rank: int) -> None:
     """Join the group and call `function(rank)`, posting an `Event` for all that it does."""
     dist.init_process_group("gloo")
-    recorder = _Recorder()
-    recorder.install()
-    with _torch.watch_collectives(recorder.collective):
+    timeline = _Timeline(Recorder.open_block())
+    faults: list[Exception] = []
+    timeline.recorder.listen(timeline, on_fault=faults.append)
+    timeline.install()
+    with _torch.watch_collectives(timeline.collective):
         function(rank)
-    post(Event("weights", "", match=recorder.weights()))
+    if faults:
+        raise faults[0]
+    post(Event("weights", "", match=timeline.weights()))
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -1,13 +1,16 @@
 """Call tensors and modules what the user calls them, by looking through the running frames' variables."""
 
+import inspect
+import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
 
 from gradclinic._frames import is_users
-from gradclinic.explain.records import storage_of
-from gradclinic.explain.sites import user_frames
+from gradclinic.explain.record.memory import storage_of
+from gradclinic.explain.record.sites import user_frames
 
 _WIDTH = 64  # how many items of a container are looked at
 _DEPTH = 3
@@ -30,8 +33,9 @@ class Names:
                 tensors += [(p, f"{variable}.{name}", (name,)) for name, p in root.named_parameters()]
                 tensors += [(b, f"{variable}.{name}", ()) for name, b in root.named_buffers()]
         tensors += [(value, name, ()) for name, value in found if issubclass(type(value), Tensor)]
-        self._storages = {storage_of(tensor): (name, parameter) for tensor, name, parameter in tensors[::-1]}
-        self._storages.pop(None, None)
+        self._storages: dict[Any, tuple[str | None, tuple[str, ...]]] = {None: (None, ())}
+        for tensor, name, as_parameter in tensors:
+            self._storages.setdefault(storage_of(tensor), (name, as_parameter))
 
     def module(self, module: nn.Module | None) -> str | None:
         return self._modules.get(id(module))
@@ -43,10 +47,10 @@ class Names:
 
 def _variables() -> Iterator[tuple[str, Any]]:
     """Variables, outermost first, then what they hold: `trainer.model`, `nets['critic']`."""
-    frames = list(user_frames())[::-1]
+    frames = list(user_frames(sys._getframe(1)))[::-1]
     # Only the frames since the script or the cell began are the user's story.
     start = max((i for i, frame in enumerate(frames) if frame.f_code.co_name == "<module>"), default=0)
-    scopes = [scope for frame in frames[start:] for scope in (frame.f_locals, frame.f_globals)]
+    scopes = [scope for frame in frames[start:] for scope in (_locals(frame), frame.f_globals)]
     level = [
         (name, value)
         for scope in scopes
@@ -64,7 +68,25 @@ def _variables() -> Iterator[tuple[str, Any]]:
         level = deeper
 
 
+def _locals(frame: FrameType) -> dict[str, Any]:
+    """A copy of a frame's variables that leaves no other copy behind.
+
+    Up to Python 3.12, reading a function's `f_locals` fills a dict that the frame then keeps. It would hold
+    a tensor alive after the user's `del`. So it is emptied, unless the program has it too, from `locals()`.
+    """
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    code = frame.f_code
+    is_a_copy = code.co_flags & inspect.CO_OPTIMIZED and type(snapshot) is dict
+    # The three references are the frame's, our variable and the argument of `getrefcount`.
+    if is_a_copy and sys.getrefcount(snapshot) <= 3:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return variables
+
+
 def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
+    """What a list, a dict or an object of one of the user's classes holds, with the name of each part."""
     kind = type(value)
     if kind in (list, tuple):
         return [(f"{name}[{index}]", item) for index, item in enumerate(value[:_WIDTH])]

@@ -15,8 +15,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gradclinic.explain import joined
-from gradclinic.explain.report import Error, Report
+from gradclinic.explain.findings import Error
+from gradclinic.explain.group.logs import Ending, Group, Logs, is_communication, proves_hang
+from gradclinic.explain.report import Report
 
 QUIET_SECONDS = 15.0  # without a collective, after which a rank looks for proof of a hang
 _SETTLE_SECONDS = 2.0  # after a failure, for the other ranks to reach their own end
@@ -25,13 +26,8 @@ _SETTLE_SECONDS = 2.0  # after a failure, for the other ranks to reach their own
 class Torchrun:
     """One rank's share. The first rank to fail publishes the report; if none does, the last to finish."""
 
-    @staticmethod
-    def is_running() -> bool:
-        return (
-            os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and "TORCHELASTIC_RUN_ID" in os.environ
-        )
-
-    def __init__(self, publish: Callable[[Report], int]) -> None:
+    def __init__(self, publish: Callable[[Logs, Ending | None], int]) -> None:
+        """`publish(logs, ending)` makes the report for all ranks, and returns the exit status."""
         self._publish = publish
         self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         client = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
@@ -39,51 +35,46 @@ class Torchrun:
         self._store: Any = dist.PrefixStore(f"gradclinic/{attempt}", client)
         self._sent = 0
         self._ended = threading.Event()
-
-    def __enter__(self) -> "Torchrun":
         # torchrun ends the surviving ranks with SIGTERM, and one of them has to tell the story.
-        self._handler = signal.signal(signal.SIGTERM, _terminated)
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            _on_sigterm(_terminated)
         threading.Thread(target=self._watch, name="gradclinic-explain", daemon=True).start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._ended.set()
-        signal.signal(signal.SIGTERM, self._handler)
 
     def send(self, record: Any) -> None:
         self._sent += 1
         if isinstance(record, Report):
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            _on_sigterm(signal.SIG_IGN)
         self._store.append(f"log/{self._rank}", pickle.dumps(record))
 
     def finish(self, own: Report) -> int:
         """Do this rank's part of the reporting, and return its exit status."""
         self._ended.set()
+        try:
+            return self._report(own)
+        finally:
+            _on_sigterm(signal.SIG_DFL)
+
+    def _report(self, own: Report) -> int:
         ended = self._store.add("ended", 1)
         if own.error is None:
             last = ended == self._size and self._first_to("publish")
-            return self._publish(joined.join(self._logs(), None)) if last else 0
+            return self._publish(self._logs(), None) if last else 0
         if self._first_to("publish"):
             deadline = time.monotonic() + _SETTLE_SECONDS
             while self._store.add("ended", 0) < self._size and time.monotonic() < deadline:
                 time.sleep(0.05)
             logs = self._logs()
-            errors = [(r, log[-1].error) for r, log in enumerate(logs) if log and isinstance(log[-1], Report)]
-            real = [
-                (r, e) for r, e in errors if e and e.type != "Terminated" and not joined.is_communication(e)
-            ]
-            rank, error = real[0] if real else (self._rank, own.error)
-            self._publish(joined.join(logs, joined.Ending(rank, error, hang=error.type == "Terminated")))
+            rank, error = _first_real_error(Group(logs)) or (self._rank, own.error)
+            self._publish(logs, Ending(rank, error, hang=error.type == Terminated.__name__))
         return 1
 
     def _watch(self) -> None:
         """Report a hang while it lasts. Ending it is left to the user's own timeout."""
         seen = -1
         while not self._ended.wait(QUIET_SECONDS / 2):
-            if seen == self._sent and joined.proves_hang(logs := self._logs()):
+            if seen == self._sent and proves_hang(logs := self._logs()):
                 if self._first_to("report the hang"):
-                    ending = joined.Ending(self._rank, Error("timeout", "the ranks hang"), hang=True)
-                    self._publish(joined.join(logs, ending))
+                    self._publish(logs, Ending(self._rank, Error("timeout", "the ranks hang"), hang=True))
                 return
             seen = self._sent
 
@@ -98,6 +89,21 @@ class Torchrun:
             while stream.tell() < len(data):
                 log.append(pickle.load(stream))
         return logs
+
+
+def _first_real_error(group: Group) -> tuple[int, Error] | None:
+    """The lowest rank whose error is no mere echo of another rank's, and that error."""
+    for rank in range(len(group.logs)):
+        report = group.report(rank)
+        error = report.error if report else None
+        if error and error.type != Terminated.__name__ and not is_communication(error):
+            return rank, error
+    return None
+
+
+def _on_sigterm(handler: Any) -> None:
+    if threading.current_thread() is threading.main_thread():  # no other may set one
+        signal.signal(signal.SIGTERM, handler)
 
 
 class Terminated(BaseException):

@@ -1,0 +1,61 @@
+"""One report from every rank's records: ask the rules, and say each thing once."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from gradclinic.explain.findings import UNKNOWN, Finding
+from gradclinic.explain.group import endings
+from gradclinic.explain.group.logs import Ending, Group, Logs
+from gradclinic.explain.panel import switched_off
+from gradclinic.explain.report import Report
+from gradclinic.explain.rules import Rule, all_rules
+
+
+def join(logs: Logs, ending: Ending | None) -> Report:
+    """`ending` is None if every rank finished."""
+    group = Group(logs, ending)
+    reports = [group.report(rank) or Report() for rank in range(len(logs))]
+    notes = [note for report in reports for note in report.notes]
+    rules = {rule.kind: rule for rule in all_rules()}
+
+    def ask(rule: type[Rule], question: Callable[..., Any], *facts: Any) -> Any:
+        try:
+            return question(*facts)
+        except Exception as fault:
+            notes.append(switched_off(rule, fault))
+            return None
+
+    findings = []
+    if ending is not None:
+        answers = (ask(rule, rule.explain_group, group) for rule in rules.values())
+        answer = _own_answer(reports[ending.rank], ending) or next(filter(None, answers), None)
+        findings.append(answer or endings.describe(group, ending))
+    for rank, report in enumerate(reports):
+        # A rank's "unknown" is mostly the echo of another's failure.
+        findings += [replace(found, ranks=(rank,)) for found in report.findings if found.kind != UNKNOWN]
+    for rule in rules.values():
+        findings += ask(rule, rule.conclude_group, group) or []
+
+    findings = _merged(findings)
+    for index, finding in enumerate(findings):
+        if owner := rules.get(finding.kind):
+            findings[index] = ask(owner, owner.in_group, finding, group) or finding
+    findings.sort(key=lambda finding: finding.kind == UNKNOWN)
+    return Report(ending.error if ending else None, findings, list(dict.fromkeys(notes)))
+
+
+def _own_answer(report: Report, ending: Ending) -> Finding | None:
+    """The failed rank's own explanation of its error, if it has one."""
+    if ending.hang or report.error is None or not report.findings or report.findings[-1].kind == UNKNOWN:
+        return None
+    return replace(report.findings[0], ranks=(ending.rank,))
+
+
+def _merged(findings: list[Finding]) -> list[Finding]:
+    """The same finding from several ranks, once."""
+    ranks: dict[Finding, set[int]] = defaultdict(set)
+    for finding in findings:
+        ranks[replace(finding, ranks=())].update(finding.ranks)
+    return [replace(finding, ranks=tuple(sorted(seen))) for finding, seen in ranks.items()]

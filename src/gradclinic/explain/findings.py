@@ -1,0 +1,56 @@
+"""What a diagnosis says, as plain data."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Role = Literal["origin", "cause", "failure", "related"]
+
+UNKNOWN = "unknown"  # the kind of a finding that no rule stands behind
+
+
+@dataclass(frozen=True)
+class Span:
+    """One of the user's lines, and the part that it played."""
+
+    role: Role
+    file: str
+    line: int
+    label: str
+    source: str = ""
+    function: str = ""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault: what happened, on which lines, and what to do about it."""
+
+    kind: str
+    message: str
+    fix: str
+    spans: tuple[Span, ...] = ()
+    parameters: tuple[str, ...] = ()
+    ranks: tuple[int, ...] = ()
+    lesson: str | None = None  # if left out, that of the kind's rule
+
+    def __post_init__(self) -> None:
+        if self.lesson is None and self.kind != UNKNOWN:
+            from gradclinic.explain.rules import all_rules  # not at the top: the rules make findings
+
+            lessons = {rule.kind: rule.lesson for rule in all_rules()}
+            object.__setattr__(self, "lesson", lessons.get(self.kind))
+
+
+@dataclass(frozen=True)
+class Error:
+    """What the run raised, or how a rank ended without raising."""
+
+    type: str
+    message: str
+
+
+def message_of(error: BaseException) -> str:
+    """An exception's message; for one that cannot be printed, what Python's traceback says in its place."""
+    try:
+        return str(error)
+    except Exception:
+        return "<exception str() failed>"

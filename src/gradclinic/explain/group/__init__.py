@@ -1,0 +1,6 @@
+"""Collect and line up the records of several processes. Nothing here knows a kind of fault.
+
+logs        each rank's records, and where their collectives stop matching
+endings     what to say of a rank that ended with no diagnosis
+torchrun    carry the records through the store of the user's own torchrun
+"""

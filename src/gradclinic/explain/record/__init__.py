@@ -1,0 +1,16 @@
+"""What happened in a run, as typed facts. Nothing here knows a kind of fault.
+
+events                      the facts, and the events that carry them to a listener
+recorder                    starts and stops the parts below, and tells the listeners
+patches                     the table of all that is replaced in torch while recording
+calls, backward, steps      follow each op, each backward pass and each optimizer
+nodes, saved                what each node remembers: who made it, what it saved, who freed it
+snapshots, checkpoints      the values of saved tensors, where a write may move no version
+cuts                        where a tensor lost its graph
+reducer, collectives        DDP's reducer, and what each rank waits in
+averaging                   which updates used gradients that DDP never averaged
+attributes                  assignments that land on a replica or on a wrapper
+sites, names                the user's lines, and the user's names for things
+effects, memory, weak       what torch's functions do; a tensor's memory; maps that keep nothing alive
+detours                     keep the recorder's frames out of warnings and tracebacks
+"""

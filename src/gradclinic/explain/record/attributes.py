@@ -1,0 +1,235 @@
+"""Follow assignments that land on a replica or on a wrapper, and the reads that then miss them.
+
+DataParallel runs `forward` on copies of a module and throws them away. A wrapper keeps what is assigned to
+it. Either way the module itself never gets the value. That matters only if it is later asked for it.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from gradclinic._frames import is_users
+from gradclinic.explain.record import patches, sites
+from gradclinic.explain.record.events import Backward, Listener, next_tick
+from gradclinic.explain.record.memory import tensors_in, values_of
+from gradclinic.explain.record.sites import Site
+from gradclinic.explain.record.weak import WeakMap
+
+if TYPE_CHECKING:
+    from gradclinic.explain.record.recorder import Recorder
+
+WRAPPERS = (DataParallel, DistributedDataParallel)
+_ABSENT = object()
+
+
+class Stray(NamedTuple):
+    """An assignment that never reached the module that it was meant for."""
+
+    name: str
+    site: Site
+    wrapper: str | None  # the class of the wrapper that it landed on; None if it landed on a replica
+
+
+class Found(Enum):
+    """What a read got in place of the stray value."""
+
+    OLD_VALUE = auto()
+    NONE = auto()
+    NOTHING = auto()  # it raised AttributeError
+
+
+@dataclass
+class Misread:
+    """A module was asked for an attribute whose latest value had strayed."""
+
+    stray: Stray
+    site: Site
+    reader: int  # the id of the module or replica that was asked
+    found: Found
+    tick: int
+    survived: bool = False  # a backward has finished since, so the read broke nothing at once
+
+    def led_to(self, error: BaseException) -> bool:
+        """Whether this error is what comes of the value that the read got."""
+        raised_at = sites.raised_at(error.__traceback__)
+        if raised_at is not None and raised_at.place == self.site.place:
+            return True
+        if self.survived or self.found is Found.OLD_VALUE:
+            return False
+        if self.found is Found.NOTHING:
+            # An error that DataParallel raises again, from a replica's thread, has lost its `name`.
+            return isinstance(error, AttributeError) and error.name in (None, self.stray.name)
+        return isinstance(error, TypeError) or (isinstance(error, AttributeError) and error.obj is None)
+
+
+@dataclass
+class _Replica:
+    original: weakref.ref[nn.Module]
+    strays: dict[str, Stray]  # what earlier calls assigned, and this replica has not assigned for itself
+
+
+class Attributes(Listener):
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._replicas: WeakMap[nn.Module, _Replica] = WeakMap()
+        self._strays: WeakMap[nn.Module, dict[str, Stray]] = WeakMap()  # by the module that they missed
+        self._sums: dict[Stray, list[tuple[Any, Tensor]]] = {}  # shape and sum of each tensor last assigned
+        self._misreads: dict[tuple[Stray, Site], Misread] = {}  # the latest last
+
+    def first_misreads(self, since: int) -> list[Misread]:
+        """For each line whose assignment strayed, the earliest of the reads since a tick that missed it."""
+        by_line: dict[Site, Misread] = {}
+        for misread in list(self._misreads.values()):
+            if misread.tick > since:
+                by_line.setdefault(misread.stray.site, misread)
+        return list(by_line.values())
+
+    def misread_behind(self, error: BaseException) -> Misread | None:
+        """The latest read that this error came of."""
+        for misread in reversed(list(self._misreads.values())):
+            if misread.led_to(error):
+                return misread
+        # A wrapper may have been asked for what its module would have had.
+        site = sites.raised_at(error.__traceback__)
+        if isinstance(error, AttributeError) and error.name and site:
+            for module in modules_inside(error.obj):
+                if stray := self.strays_of(module).get(error.name):
+                    return Misread(stray, site, id(module), Found.NOTHING, next_tick())
+        return None
+
+    def strays_of(self, module: nn.Module) -> dict[str, Stray]:
+        """The assignments that this module or replica has missed, by the attribute's name."""
+        replica = self._replicas.get(module)
+        return replica.strays if replica else self._strays.get(module) or {}
+
+    def after_backward(self, backward: Backward) -> None:
+        for misread in list(self._misreads.values()):
+            misread.survived = True
+
+    # Replicas and assignments.
+
+    def replicate(self, replicate: Callable[..., nn.Module], args: Any, kwargs: Any) -> nn.Module:
+        replica = replicate(*args, **kwargs)
+        self._recorder.observe(self._note_replica, args[0], replica)
+        return replica
+
+    def _note_replica(self, module: nn.Module, replica: nn.Module) -> None:
+        self._replicas[replica] = _Replica(weakref.ref(module), dict(self.strays_of(module)))
+        self._watch_class(type(replica))
+
+    def _watch_class(self, module_class: type) -> None:
+        self._recorder.patches.apply(patches.module_class_table(self._recorder, module_class))
+
+    def assign(self, assign: Callable[..., None], args: Any, kwargs: Any) -> None:
+        """Around `__setattr__` of a wrapper, or of a class that is being watched."""
+        assign(*args, **kwargs)
+        caller = sys._getframe(2)
+        self._recorder.observe(self._note_assignment, *args, caller)
+
+    def _note_assignment(self, module: nn.Module, name: str, value: Any, frame: FrameType) -> None:
+        if not is_users(frame.f_code.co_filename):
+            return
+        wrapper = type(module).__name__ if isinstance(module, WRAPPERS) else None
+        stray = Stray(name, sites.site_of(frame), wrapper)
+        self.strays_of(module).pop(name, None)
+        self._forgive_cache(module, stray, value)
+
+        replica = self._replicas.get(module)
+        meant = replica.original() if replica else next(iter(modules_inside(module)), None)
+        if meant is None or meant is value or _equal(getattr(meant, name, _ABSENT), value):
+            return
+        self._strays.setdefault(meant, {})[name] = stray
+        self._sums[stray] = _sums(value)
+        self._watch_class(type(meant))
+
+    def _forgive_cache(self, module: nn.Module, stray: Stray, value: Any) -> None:
+        """Looking first and then assigning is how a cache fills itself, so forget the read that came before.
+
+        On a replica, that holds only if the value is the same every time. State that evolves is lost.
+        """
+        on_replica = self._replicas.get(module) is not None
+        for key, misread in list(self._misreads.items()):
+            if (misread.reader, misread.stray.name) != (id(module), stray.name):
+                continue
+            if on_replica:
+                is_cache = not self._evolves(stray, value)
+            else:
+                is_cache = misread.site.function == stray.site.function
+            if is_cache:
+                self._misreads.pop(key, None)
+
+    def _evolves(self, stray: Stray, value: Any) -> bool:
+        """Whether this line has now assigned a tensor of the same shape as last time, with other values."""
+        pairs = zip(self._sums.get(stray, ()), _sums(value), strict=False)
+        return any(
+            old_shape == shape and abs(old_sum.item() - new_sum.item()) > 0
+            for (old_shape, old_sum), (shape, new_sum) in pairs
+        )
+
+    # Reads.
+
+    def read(self, get: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Around `__getattribute__` of a class that is being watched."""
+        if self._strays:
+            self._recorder.observe(self._note_read, *args, sys._getframe(2))
+        return get(*args, **kwargs)
+
+    def _note_read(self, module: nn.Module, name: str, frame: FrameType) -> None:
+        stray = self.strays_of(module).get(name)
+        if stray is None or not is_users(frame.f_code.co_filename):
+            return
+        value = getattr(module, name, _ABSENT)
+        found = Found.NOTHING if value is _ABSENT else Found.NONE if value is None else Found.OLD_VALUE
+        site = sites.site_of(frame)
+        self._misreads.pop((stray, site), None)  # so that the latest read stands last
+        self._misreads[stray, site] = Misread(stray, site, id(module), found, next_tick())
+
+    # Checkpoints.
+
+    def load_state_dict(self, load: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        state = args[1] if len(args) > 1 else kwargs.get("state_dict")
+        try:
+            result = load(*args, **kwargs)
+        except RuntimeError:
+            self._recorder.observe(self._note_load, args[0], state, True)
+            raise
+        self._recorder.observe(self._note_load, args[0], state, False)
+        return result
+
+    def _note_load(self, module: nn.Module, state: Any, refused: bool) -> None:
+        if isinstance(state, Mapping):
+            keys = [key for key in state if isinstance(key, str)]
+            self._recorder.tell(Listener.after_load, module, keys, refused)
+
+
+def modules_inside(module: Any) -> list[nn.Module]:
+    """What a wrapper holds, what that holds if it is a wrapper too, and so on."""
+    inner = getattr(module, "module", None) if isinstance(module, WRAPPERS) else None
+    return [] if inner is None else [inner, *modules_inside(inner)]
+
+
+def _equal(old: Any, new: Any) -> bool:
+    """Whether an assignment would have changed nothing, had it arrived."""
+    if isinstance(old, Tensor) and isinstance(new, Tensor):
+        before, after = values_of(old), values_of(new)
+        if before is None or after is None or new.requires_grad:
+            return old is new
+        return (before.device, before.dtype) == (after.device, after.dtype) and torch.equal(before, after)
+    plain = isinstance(new, bool | int | float | str | list | tuple | dict) and not tensors_in([new])
+    return old is new or (plain and repr(old) == repr(new))
+
+
+def _sums(value: Any) -> list[tuple[Any, Tensor]]:
+    """The shape and the sum of each tensor in a value. They stay tensors, so nothing waits for a GPU."""
+    tensors = [values_of(tensor) for tensor in tensors_in([value]) if tensor.is_floating_point()]
+    return [(tensor.shape, tensor.sum()) for tensor in tensors if tensor is not None]

@@ -1,0 +1,287 @@
+"""Follow gradients past DDP's reducer: which updates used a gradient that was this rank's alone.
+
+Ranks that average their gradients or weights by hand are left alone: after a collective at least as large as
+a tensor, a write to that tensor is taken to bring the other ranks' values.
+"""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradclinic.explain.record import memory
+from gradclinic.explain.record.backward import leaves_of
+from gradclinic.explain.record.effects import Effect
+from gradclinic.explain.record.events import Backward, Call, Listener, Op, Write
+from gradclinic.explain.record.memory import Storage, View
+from gradclinic.explain.record.names import Names
+from gradclinic.explain.record.reducer import Forward, Reducer
+from gradclinic.explain.record.sites import Site
+from gradclinic.explain.record.weak import WeakMap
+
+if TYPE_CHECKING:
+    from gradclinic.explain.record.recorder import Recorder
+
+OUTSIDE = -1  # in place of a wrapper's index, for a parameter that is in no wrapped module
+_BROADCASTS = (Effect.MODEL_BROADCAST, Effect.BUFFER_BROADCAST)
+
+
+class Name(NamedTuple):
+    """What every rank calls a parameter."""
+
+    wrapper: int
+    parameter: str
+
+
+class Gap(Enum):
+    """Why DDP did not average a gradient."""
+
+    NO_SYNC = auto()
+    BYPASS = auto()  # the forward went round the wrapper
+    LATE = auto()  # the averaging for this forward was over
+    AUTOGRAD_GRAD = auto()
+    UNKNOWN_TO_DDP = auto()
+
+
+class Local(NamedTuple):
+    """How a parameter's `.grad` came to hold a part that is this rank's alone."""
+
+    gap: Gap
+    forward: Site | None
+    backward: Site | None
+    step: Site | None = None  # the update that used it
+    by_optimizer: bool = False
+
+
+class Sample(NamedTuple):
+    """A weight as an averaged forward began, when it is the same on every rank of a healthy group."""
+
+    norm: Any  # a tensor until it is sent, so that nothing waits for a GPU
+    last_write: Site | None
+
+
+Samples = dict[tuple[int, int], dict[Name, Sample]]  # by the wrapper, and the reductions that it had made
+
+
+@dataclass(eq=False)
+class _Weight:
+    """A parameter that has taken part in a backward along with a wrapped module."""
+
+    name: Name
+    storage: weakref.ref[Storage]
+    view: View
+    size: int
+    first_norm: float  # of one outside every wrapper; DDP has made the others equal
+    local: Local | None = None
+    offered: Local | None = None  # what autograd.grad returned for it, which counts once it is put in `.grad`
+    averaged: bool = False  # since its last update
+    stepped: Local | None = None  # the first update from a local gradient
+    stepped_at: int = 0  # the tick of the latest such update
+    norm: Tensor | None = None  # after that
+
+
+class Averaging(Listener):
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        # Each weight is filed under its own storage and its gradient's, and there by the parameter's id.
+        self._weights: WeakMap[Storage, dict[int, _Weight]] = WeakMap()
+        self._gradients: WeakMap[Storage, dict[int, _Weight]] = WeakMap()
+        self._stepped: set[_Weight] = set()  # these outlive their parameters
+        self._by_hand: set[Name] = set()  # the weights that the user's own collectives keep in step
+        self._exchanged = 0  # elements in the user's largest collective since the last backward began
+        self._running: list[list[Tensor]] = []  # the parameters of each backward that is under way
+        self._moving: _Weight | None = None  # while its `.data` is being assigned
+        self._samples: Samples = {}
+
+    def local_updates(self, since: int) -> list[tuple[Name, Local, float, float]]:
+        """Each weight updated from a local gradient: the first such update, and its first and last norm."""
+        return [
+            (weight.name, weight.stepped, weight.first_norm, weight.norm.item())
+            for weight in sorted(self._stepped, key=lambda weight: weight.name)
+            if weight.stepped and weight.norm is not None
+            if weight.stepped_at > since and weight.name not in self._by_hand
+        ]
+
+    def samples(self) -> Samples:
+        """The first sample of each wrapper's weights and its last few."""
+        return {
+            turn: {
+                name: Sample(each.norm.item(), each.last_write)
+                for name, each in sample.items()
+                if name not in self._by_hand
+            }
+            for turn, sample in self._samples.items()
+        }
+
+    # Gradients.
+
+    def before_backward(self, backward: Backward) -> None:
+        if not self._recorder.ddp.count:
+            return
+        self._exchanged = 0
+        reducers = [reducer for reducer in self._recorder.ddp.reducers.values() if reducer.has_peers]
+        leaves = [(leaf, node) for leaf, node in leaves_of(backward) if isinstance(leaf, nn.Parameter)]
+        owners = {id(leaf): each for each in reducers for leaf, _ in leaves if id(leaf) in each.names}
+        self._running.append([leaf for leaf, _ in leaves] if owners else [])
+        for leaf, node in leaves if owners else ():
+            reducer, weight = owners.get(id(leaf)), self._find(leaf) or self._add(leaf)
+            if weight is None:
+                continue
+            if not backward.run.accumulates:
+                weight.offered = Local(Gap.AUTOGRAD_GRAD, None, backward.run.op.site)
+            elif not (reducer and reducer.armed):
+                weight.local = self._why_local(reducer, backward, backward.uses_of(node), weight.averaged)
+
+    def _why_local(
+        self, reducer: Reducer | None, backward: Backward, uses: list[Op], averaged: bool
+    ) -> Local:
+        use, here = uses[0].site if uses else None, self._recorder.passes.site
+        if reducer is None:
+            return Local(Gap.UNKNOWN_TO_DDP, use, here)
+        # A reentrant checkpoint runs its ops again, outside any forward, so go by where it was called.
+        ops = [backward.run.op] if backward.run.nested else uses
+        forward = next(filter(None, map(reducer.forward_of, ops)), None)
+        if forward:
+            return Local(Gap.LATE, None, here) if forward.syncs else Local(Gap.NO_SYNC, forward.op.site, here)
+        return Local(
+            Gap.LATE if averaged else Gap.BYPASS, use.caller if use and use.in_forward else use, here
+        )
+
+    def after_backward(self, backward: Backward) -> None:
+        for parameter in self._running.pop() if self._running else ():
+            self._file_gradient(parameter)
+
+    def backward_failed(self, backward: Backward, error: BaseException) -> None:
+        self.after_backward(backward)
+
+    def after_reduction(self, reducer: Reducer) -> None:
+        for weights in self._weights.values():
+            for key, weight in weights.items():
+                if key in reducer.names:
+                    weight.local, weight.offered, weight.averaged = None, None, True
+
+    def after_zero_grad(self, parameters: list[Tensor], site: Site | None) -> None:
+        for weight in filter(None, map(self._find, parameters)) if self._weights else ():
+            weight.local = None
+
+    # Writes.
+
+    def before_change(self, call: Call) -> None:
+        if call.effect is Effect.COLLECTIVE:
+            self._exchanged = max([self._exchanged, *(tensor.numel() for tensor in call.inputs)])
+        elif call.effect is Effect.SET_DATA:
+            self._moving = self._find(call.args[0])
+        elif call.effect is Effect.SET_GRAD and (weight := self._find(call.args[0])):
+            is_cleared_or_shared = call.args[1] is None or self._exchanged >= weight.size
+            weight.local = None if is_cleared_or_shared else weight.local or weight.offered
+
+    def after_change(self, call: Call) -> None:
+        if call.effect is Effect.SET_GRAD:
+            self._file_gradient(call.args[0])
+        elif call.effect is Effect.SET_DATA and self._moving and (place := memory.locate(call.args[0])):
+            weight, self._moving = self._moving, None
+            (self._weights.get(weight.storage()) or {}).pop(id(call.args[0]), None)
+            weight.storage, weight.view = weakref.ref(place[0]), place[1]
+            self._weights.setdefault(place[0], {})[id(call.args[0])] = weight
+            self._updated(weight, call.op)
+
+    def after_write(self, tensor: Tensor, write: Write) -> None:
+        if not self._weights:
+            return
+        storage = memory.storage_of(tensor)
+        sharing = self._weights.get(storage) or {}
+        for weight in [sharing[id(tensor)]] if id(tensor) in sharing else list(sharing.values()):
+            self._updated(weight, write.op)
+        if sharing or not self._exchanged:
+            return
+        if self._gradients.get(storage) is None:
+            # A hook may be writing to a gradient that the running backward has only just made.
+            for parameters in self._running:
+                for parameter in parameters:
+                    self._file_gradient(parameter)
+        for weight in (self._gradients.get(storage) or {}).values():
+            if self._exchanged >= weight.size:
+                weight.local = None
+
+    def _updated(self, weight: _Weight, op: Op) -> None:
+        by_optimizer = op.effect is Effect.STEP
+        is_loading_or_a_layers_own = op.effect is Effect.COPY or op.layer is not None
+        if self._exchanged >= weight.size and not by_optimizer:
+            self._by_hand.add(weight.name)
+        elif weight.local and not is_loading_or_a_layers_own:
+            if weight.name == Name(OUTSIDE, ""):
+                name, _ = Names().memory(weight.storage())
+                weight.name = Name(OUTSIDE, name or f"a parameter of shape {list(weight.view[2])}")
+            weight.stepped = weight.stepped or weight.local._replace(step=op.site, by_optimizer=by_optimizer)
+            weight.stepped_at, weight.norm = op.tick, _norm(memory.values_at(weight.storage(), weight.view))
+            self._stepped.add(weight)
+        elif weight.averaged and weight.stepped and not (by_optimizer or weight.stepped.by_optimizer):
+            # Sharpness-aware training steps aside on a local gradient, averages there, and steps back.
+            weight.stepped = None
+        weight.local, weight.offered, weight.averaged = None, None, False
+
+    # Samples.
+
+    def after_ddp_forward(self, reducer: Reducer, forward: Forward, module: nn.Module) -> None:
+        turn = reducer.reductions
+        is_due = turn < 256 or turn % 64 == 0
+        if not (self._recorder.send and forward.has_grad and forward.syncs and is_due):
+            return
+        sample = self._samples[reducer.index, turn] = {}
+        for name, parameter in module.named_parameters():
+            weight = self._find(parameter)
+            has_stepped_aside = weight and weight.stepped and not weight.stepped.by_optimizer
+            norm = _norm(memory.values_of(parameter)) if id(parameter) in reducer.names else None
+            if norm is not None and not has_stepped_aside:
+                write = self._recorder.saved.last_write(memory.storage_of(parameter))
+                site = write.op.site if write and write.op.effect not in _BROADCASTS else None
+                sample[Name(reducer.index, name)] = Sample(norm, site)
+        for old in [key for key in self._samples if key[0] == reducer.index][1:-3]:
+            del self._samples[old]
+
+    # The files.
+
+    def _find(self, parameter: Tensor) -> _Weight | None:
+        weights = self._weights.get(memory.storage_of(parameter))
+        return weights.get(id(parameter)) if weights else None
+
+    def _add(self, parameter: Tensor) -> _Weight | None:
+        place = memory.locate(parameter)
+        norm = _norm(memory.values_of(parameter))
+        if place is None or norm is None:
+            return None
+        name = self._name_in_a_wrapper(parameter)
+        first_norm = 0.0 if name else norm.item()
+        weight = _Weight(
+            name or Name(OUTSIDE, ""), weakref.ref(place[0]), place[1], parameter.numel(), first_norm
+        )
+        self._weights.setdefault(place[0], {})[id(parameter)] = weight
+        return weight
+
+    def _name_in_a_wrapper(self, parameter: Tensor) -> Name | None:
+        wrapped = self._recorder.ddp.reducers.items()
+        for _, reducer in wrapped:
+            if id(parameter) in reducer.names:
+                return Name(reducer.index, reducer.names[id(parameter)])
+        for module, reducer in wrapped:  # it was frozen or absent when the module was wrapped
+            for name, each in module.named_parameters():
+                if each is parameter:
+                    return Name(reducer.index, name)
+        return None
+
+    def _file_gradient(self, parameter: Tensor) -> None:
+        weight = self._find(parameter)
+        storage = memory.storage_of(parameter.grad) if weight and parameter.grad is not None else None
+        if weight and storage is not None:
+            self._gradients.setdefault(storage, {})[id(parameter)] = weight
+
+
+def _norm(values: Tensor | None) -> Tensor | None:
+    if values is None:
+        return None
+    return torch.linalg.vector_norm(values, dtype=torch.complex128 if values.is_complex() else torch.float64)

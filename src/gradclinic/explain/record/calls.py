@@ -1,0 +1,172 @@
+"""Follow each call into torch: which tensors went in, which came out, and which it wrote to."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from gradclinic import _torch
+from gradclinic._frames import is_users
+from gradclinic.explain.record.effects import CHANGES, IN_PLACE, Effect, effect_of
+from gradclinic.explain.record.events import Call, Listener, Write, next_tick
+from gradclinic.explain.record.memory import tensors_in
+
+if TYPE_CHECKING:
+    from gradclinic.explain.record.recorder import Recorder
+
+_ATTENTION_MODULES = (torch.nn.MultiheadAttention.__module__, torch.nn.TransformerEncoder.__module__)
+# Looked up once, because every op is compared with them and an enum's members are slow to reach.
+_UNRECORDED, _PLAIN_OP, _GET_DATA = Effect.NONE, Effect.COMPUTE, Effect.GET_DATA
+
+
+class Calls(TorchFunctionMode):
+    """Sees every call into torch, on the threads that have it on their stack of modes."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    @_torch.never_compile
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_dynamo_compiling():
+            return func(*args, **kwargs)
+        caller = sys._getframe(1)
+        name, effect = _identify(func, caller)
+        if effect is _UNRECORDED:
+            return func(*args, **kwargs)
+        call = self._recorder.observe(self._begin_op, name, effect, args, kwargs, caller)
+        return self.run(func, args, kwargs, call)
+
+    @_torch.never_compile
+    def run(self, func: Callable[..., Any], args: Any, kwargs: Any, call: Call | None) -> Any:
+        """Make a call that has been begun, and record how it ends. With None, just make it."""
+        if call is None:
+            return func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError as error:
+            self._recorder.observe(self._recorder.tell, Listener.call_failed, call, error)
+            raise
+        self._recorder.observe(self.end, call, result)
+        return result
+
+    def new_call(self, name: str, effect: Effect, args: Sequence[Any], kwargs: Any, frame: FrameType) -> Call:
+        """The record of a call that is about to be made. Add what else you know, then `announce` it."""
+        inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        targets = _targets(effect, args, kwargs, inputs) if kwargs or effect in IN_PLACE else ()
+        versions, first_node = _torch.versions(inputs), _torch.next_sequence_number()
+        return Call(name, effect, args, frame, inputs, versions, targets, first_node, next_tick())
+
+    def announce(self, call: Call) -> Call:
+        if call.targets or call.effect in CHANGES:
+            call.announced = True
+            self._recorder.tell(Listener.before_change, call)
+        return call
+
+    def end(self, call: Call, result: Any) -> None:
+        """Record what a call has done."""
+        recorder = self._recorder
+        call.outputs = outputs = [result] if type(result) is Tensor else tensors_in([result])
+        versions = _torch.versions(call.inputs)
+        if call.targets or versions != call.versions:
+            announced = set(map(id, call.targets))
+            for tensor, before, after in zip(call.inputs, call.versions, versions, strict=True):
+                # A custom Function's own writes were seen one by one, on their own lines.
+                if id(tensor) in announced or (after != before and call.function is None):
+                    outputs.append(tensor)
+                    recorder.tell(Listener.after_write, tensor, Write(call.op, before, after))
+        if new_nodes := _torch.next_sequence_number() - call.first_node:
+            recorder.nodes.tag_call(call, new_nodes)
+        if call.announced:
+            recorder.tell(Listener.after_change, call)
+        elif call.effect is _GET_DATA:
+            recorder.saved.note_alias(outputs[0])
+        recorder.tell(Listener.after_call, call)
+
+    def _begin_op(self, name: str, effect: Effect, args: Any, kwargs: Any, frame: FrameType) -> Call:
+        call = self.new_call(name, effect, args, kwargs, frame)
+        if effect is _PLAIN_OP and not kwargs:
+            return call
+        call.moves_versions = effect is not Effect.FUSED_UPDATE
+        return self.announce(call)
+
+    # What no mode is told of.
+
+    def apply_function(self, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Around `Function.apply`, whose first argument is the class."""
+        call = self._recorder.observe(self._begin_function, args[0], args[1:], kwargs, sys._getframe(1))
+        return self.run(apply, args, kwargs, call)
+
+    def _begin_function(self, function: type, args: Any, kwargs: Any, frame: FrameType) -> Call:
+        if _torch.is_compiled_region(function):
+            self._recorder.note("code under torch.compile is seen as one op; run without it to see inside.")
+        if _torch.is_reentrant_checkpoint(function):
+            call = self.new_call("checkpoint", Effect.CHECKPOINT, args, kwargs, frame)
+        else:
+            call = self.new_call(function.__name__, Effect.FUNCTION, args, kwargs, frame)
+        call.function, call.targets = function, ()
+        return self.announce(call)
+
+    def make_variable(self, make: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Around `Variable(tensor)`, which makes a new leaf."""
+        caller = sys._getframe(1)
+        call = self._recorder.observe(self._begin_op, "Variable", Effect.FROM_VALUES, args, kwargs, caller)
+        return self.run(make, args, kwargs, call)
+
+    def overrides_class(self) -> type:
+        """A class for the module `torch.overrides` under which the attention layers do not see this mode.
+
+        They ask `torch.overrides.has_torch_function`, and under any mode they leave their fused path for
+        inference and give other numbers. Everyone else, the compilers included, must get torch's function.
+        """
+        original = vars(torch.overrides)["has_torch_function"]
+
+        @_torch.hidden_from_compiler
+        def but_for_this_mode(arguments: Any) -> bool:
+            was_on = _torch.take_mode(self)
+            try:
+                return original(arguments)
+            finally:
+                if was_on:
+                    _torch.put_mode(self)
+
+        @_torch.hidden_from_compiler
+        def look_up(module: types.ModuleType) -> Any:
+            asker = sys._getframe(1).f_globals.get("__name__")
+            return but_for_this_mode if asker in _ATTENTION_MODULES else vars(module)["has_torch_function"]
+
+        def assign(module: types.ModuleType, value: Any) -> None:
+            vars(module)["has_torch_function"] = value
+
+        return type("module", (types.ModuleType,), {"has_torch_function": property(look_up, assign)})
+
+
+@_torch.hidden_from_compiler
+def _identify(func: Any, caller: FrameType) -> tuple[str, Effect]:
+    """The name and effect of what a mode has been handed: a function, or a property's getter or setter."""
+    name = getattr(func, "__name__", "op")
+    if name not in ("__get__", "__set__"):
+        return name, effect_of(name)
+    attribute = getattr(func.__self__, "__name__", "")
+    # Optimizers and clipping touch every `.grad` at every step, and tell nothing by it.
+    if attribute == "grad" and not is_users(caller.f_code.co_filename):
+        return name, Effect.NONE
+    name = f".{attribute}" if name == "__get__" else f".{attribute} ="
+    return name, effect_of(name)
+
+
+def _targets(effect: Effect, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Sequence[Tensor]:
+    """The tensors that a call says it will write to."""
+    if effect in IN_PLACE or kwargs.get("inplace") is True:
+        return tensors_in(args[:1] or inputs[:1])
+    if effect is Effect.EMBED and kwargs.get("max_norm") is not None:
+        return inputs[1:2]
+    return tensors_in([kwargs.get("out")])

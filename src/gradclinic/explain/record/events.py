@@ -1,0 +1,187 @@
+"""The facts that the recorder states, and the events that carry them to a listener."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradclinic.explain.record import sites
+from gradclinic.explain.record.effects import Effect
+from gradclinic.explain.record.sites import Site
+
+if TYPE_CHECKING:
+    from gradclinic.explain.record.cuts import Cut
+    from gradclinic.explain.record.nodes import Origin
+    from gradclinic.explain.record.reducer import Forward, Reducer
+    from gradclinic.explain.record.snapshots import Snapshot
+
+next_tick = itertools.count().__next__
+
+
+class Listener:
+    """Hears of what happens in a run. Override the events that you want.
+
+    What an event hands you is valid only while it lasts. Keeping a tensor, a node or a frame would keep it
+    alive for the program too; an `Op`, a `Write`, a `Pass` and a `Site` are safe to keep.
+    """
+
+    def before_change(self, call: Call) -> None:
+        """A call is about to write, or to change a flag or a mode. Calls that only compute skip this."""
+
+    def after_change(self, call: Call) -> None:
+        """Such a call has returned."""
+
+    def after_call(self, call: Call) -> None:
+        """A call into torch has returned. Every op comes by here, so be quick."""
+
+    def after_write(self, tensor: Tensor, write: Write) -> None:
+        """A call has written to this tensor."""
+
+    def after_overwrite(self, snapshot: Snapshot) -> None:
+        """A write that may have moved no version has changed values that were saved for backward."""
+
+    def after_cut(self, cut: Cut, call: Call) -> None:
+        """A call has taken a tensor that requires grad, and returned one that does not."""
+
+    def call_failed(self, call: Call, error: RuntimeError) -> None:
+        """A call into torch has raised."""
+
+    def before_backward(self, backward: Backward) -> None:
+        """The engine is about to run, for `backward()` or for `autograd.grad()`."""
+
+    def after_backward(self, backward: Backward) -> None:
+        """The engine has finished."""
+
+    def backward_failed(self, backward: Backward, error: BaseException) -> None:
+        """The engine has raised, or a hook of the program's has."""
+
+    def before_step(self, step: Step) -> None:
+        """An optimizer's `step` has been called. Its closure, if it has one, has yet to run."""
+
+    def after_step(self, step: Step) -> None:
+        """An optimizer's `step` has returned."""
+
+    def after_zero_grad(self, parameters: list[Tensor], site: Site | None) -> None:
+        """An optimizer or a module has cleared the gradients of these parameters."""
+
+    def before_ddp_forward(self, reducer: Reducer, forward: Forward) -> None:
+        """A DDP wrapper has been called."""
+
+    def after_ddp_forward(self, reducer: Reducer, forward: Forward, module: nn.Module) -> None:
+        """A DDP wrapper's forward has returned."""
+
+    def after_reduction(self, reducer: Reducer) -> None:
+        """DDP has averaged the gradients of all the parameters of this reducer."""
+
+    def after_load(self, module: nn.Module, keys: list[str], refused: bool) -> None:
+        """`load_state_dict` was given these keys, and has returned or has refused them."""
+
+
+@dataclass(slots=True, eq=False)
+class Op:
+    """One call into torch: an operator, a custom Function, an optimizer's step, a collective."""
+
+    name: str  # for display; decide by `effect`
+    effect: Effect
+    site: Site | None
+    tick: int  # later calls have higher ticks
+    _layer: weakref.ref[nn.Module] | None = None
+
+    @property
+    def layer(self) -> nn.Module | None:
+        """The library's module, such as a Linear, that made the call for the user."""
+        return self._layer() if self._layer else None
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """A call into torch while it runs."""
+
+    name: str
+    effect: Effect
+    args: Sequence[Any]
+    frame: FrameType
+    inputs: list[Tensor]
+    versions: list[int]  # of the inputs, before the call
+    targets: Sequence[Tensor]  # what it says that it will write; other writes show in the versions
+    first_node: int  # the sequence number that its first node will get
+    tick: int
+    function: type | None = None  # the class, if this is a custom Function
+    moves_versions: bool = True  # False for a fused step
+    outputs: Sequence[Tensor] = ()
+    nodes: Sequence[Any] = ()  # that it made, the output's first
+    packed: bool = False  # whether saved-tensor hooks took what those nodes saved
+    announced: bool = False  # with `before_change`
+    known_op: Op | None = None
+
+    @property
+    def op(self) -> Op:
+        """What is kept of the call. Finding its line takes time, so that waits until somebody asks."""
+        if self.known_op is None:
+            site, layer = sites.locate(self.frame)
+            reference = None if layer is None else weakref.ref(layer)
+            self.known_op = Op(self.name, self.effect, site, self.tick, reference)
+        return self.known_op
+
+
+@dataclass(slots=True, eq=False)
+class Write:
+    """An op wrote to a tensor, and moved that tensor's version counter from `before` to `after`."""
+
+    op: Op
+    before: int
+    after: int
+
+
+@dataclass(slots=True, eq=False)
+class Pass:
+    """One run of the autograd engine."""
+
+    op: Op  # for a nested pass, the line is that of the checkpoint
+    accumulates: bool  # backward(), as opposed to autograd.grad()
+    frees: bool
+    nested: bool  # inside another pass, as that of a reentrant checkpoint is
+
+
+@dataclass(eq=False)
+class Backward:
+    """A pass while it runs, with the graph that it runs over."""
+
+    run: Pass
+    outputs: tuple[Any, ...]
+    inputs: tuple[Any, ...]  # whose gradients are asked for; empty for all leaves
+    nodes: dict[Any, Origin]  # that the engine will run, each with its history
+    creates_graph: bool
+    gradients: list[Tensor] = field(default_factory=list)  # what autograd.grad returned
+    raised_at: Any = None  # the node that raised, once a listener has found it
+
+    @functools.cached_property
+    def users(self) -> dict[Any, list[Any]]:
+        """The graph's edges, reversed: for each node, those that took its result."""
+        users: dict[Any, list[Any]] = {}
+        for node, origin in self.nodes.items():
+            for child, _ in origin.edges:
+                users.setdefault(child, []).append(node)
+        return users
+
+    def uses_of(self, node: Any) -> list[Op]:
+        """The recorded ops that took this node's result, or this leaf."""
+        ops = [self.nodes[user].op for user in self.users.get(node, ())]
+        return [op for op in ops if op is not None]
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """An optimizer's step while it runs."""
+
+    optimizer: Optimizer
+    op: Op
+    has_closure: bool

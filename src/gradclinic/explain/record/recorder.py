@@ -1,0 +1,207 @@
+"""The recorder: it starts and stops the parts that watch torch, and passes their events to the listeners."""
+
+import inspect
+import os
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, ClassVar, Concatenate, NamedTuple, ParamSpec, TypeVar
+
+from gradclinic import _torch
+from gradclinic._frames import OWN_FOLDER
+from gradclinic.explain.record import sites
+from gradclinic.explain.record.attributes import Attributes
+from gradclinic.explain.record.averaging import Averaging
+from gradclinic.explain.record.backward import Passes
+from gradclinic.explain.record.calls import Calls
+from gradclinic.explain.record.checkpoints import Checkpoints
+from gradclinic.explain.record.collectives import Collectives
+from gradclinic.explain.record.cuts import Cuts
+from gradclinic.explain.record.events import Listener
+from gradclinic.explain.record.nodes import Nodes
+from gradclinic.explain.record.patches import Patches
+from gradclinic.explain.record.reducer import Ddp
+from gradclinic.explain.record.saved import SavedTensors
+from gradclinic.explain.record.snapshots import Snapshots
+from gradclinic.explain.record.steps import Steps
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_EVENTS = [event for event in vars(Listener).values() if inspect.isfunction(event)]
+
+Handlers = dict[Any, list[Any]]
+
+
+class _Seat(NamedTuple):
+    thread: int | None  # of the block that the listener belongs to; None for the recorder's own parts
+    on_fault: Callable[[Exception], None]
+
+
+class Recorder:
+    """One for the whole process, because its patches are. All blocks that are open share it."""
+
+    _current: ClassVar["Recorder | None"] = None
+    _lock: ClassVar = threading.RLock()
+
+    def __init__(self) -> None:
+        self.running = True
+        self.notes: list[str] = []  # what it could not see
+        self.send: Callable[[Any], None] | None = None  # to whoever joins the records of several ranks
+        self._blocks: Counter[int] = Counter()  # how many each thread has open
+        self._listeners: dict[Listener, _Seat] = {}
+        # The methods to call for each event: on a thread that has a block open, and on any other.
+        self._handlers_by_thread: dict[int, Handlers] = {}
+        self._handlers: Handlers = {}
+
+        self.patches = Patches()
+        self.snapshots = Snapshots(self)
+        self.saved = SavedTensors(on_filed=self.snapshots.add)
+        self.nodes = Nodes(self)
+        self.calls = Calls(self)
+        self.passes = Passes(self)
+        self.steps = Steps(self)
+        self.cuts = Cuts(self)
+        self.collectives = Collectives(self)
+        self.ddp = Ddp(self)
+        self.averaging = Averaging(self)
+        self.attributes = Attributes(self)
+        # These hear of each event first, so what they know is up to date for the listeners that come later.
+        parts = self.saved, self.snapshots, Checkpoints(self), self.cuts
+        for part in (*parts, self.ddp, self.averaging, self.attributes):
+            self._listeners[part] = _Seat(None, self.note_own_fault)
+        self._index_listeners()
+
+    # Starting and stopping.
+
+    @classmethod
+    def open_block(cls) -> "Recorder":
+        """Watch this thread, and start the recorder if no other block has."""
+        with cls._lock:
+            if cls._current is None:
+                cls._current = cls()
+                cls._current.patches.apply_all(cls._current)
+                cls._current.observe(cls._current.ddp.adopt_existing)
+            cls._current._blocks[threading.get_ident()] += 1
+            _torch.put_mode(cls._current.calls)
+            return cls._current
+
+    def close_block(self, thread: int) -> None:
+        """Close a block that `thread` opened. Blocks may close in any order; the last stops the recorder."""
+        with self._lock:
+            self._blocks[thread] -= 1
+            if not self._blocks[threading.get_ident()]:
+                _torch.take_mode(self.calls)
+            if not self._blocks.total():
+                self._stop()
+
+    def _stop(self) -> None:
+        self.running = False
+        self.patches.undo()
+        if Recorder._current is self:
+            Recorder._current = None
+
+    @classmethod
+    def _stop_in_forked_child(cls) -> None:
+        """Nobody would read what a forked child recorded, so it runs as it would without `explain`."""
+        cls._lock = threading.RLock()
+        if cls._current is not None:
+            _torch.take_mode(cls._current.calls)
+            cls._current._stop()
+
+    # Listeners.
+
+    def listen(self, listener: Listener, on_fault: Callable[[Exception], None]) -> None:
+        """Call the events that this listener overrides. If one of them raises, call `on_fault`.
+
+        It hears of this thread, and of every thread that has no block of its own.
+        """
+        with self._lock:
+            self._listeners[listener] = _Seat(threading.get_ident(), on_fault)
+            self._index_listeners()
+
+    def stop_listening(self, listener: Listener) -> None:
+        with self._lock:
+            self._listeners.pop(listener, None)
+            self._index_listeners()
+
+    def _index_listeners(self) -> None:
+        seats = self._listeners
+        self._handlers = _handlers_of(list(seats))
+        threads = {seat.thread for seat in seats.values() if seat.thread is not None}
+        self._handlers_by_thread = {
+            thread: _handlers_of([each for each, seat in seats.items() if seat.thread in (None, thread)])
+            for thread in threads
+            if len(threads) > 1
+        }
+
+    def tell(self, event: Callable[Concatenate[Listener, P], None], *facts: P.args, **_: P.kwargs) -> None:
+        """Pass an event, such as `Listener.after_call`, to all who listen for it."""
+        handlers = self._handlers
+        if self._handlers_by_thread:
+            handlers = self._handlers_by_thread.get(sites.owning_thread(), handlers)
+        for handler in handlers[event]:
+            try:
+                handler(*facts)
+            except Exception as fault:
+                raise_if_from_signal(fault)
+                if seat := self._listeners.get(handler.__self__):
+                    seat.on_fault(fault)
+
+    # Bookkeeping.
+
+    @_torch.hidden_from_compiler
+    def observe(self, action: Callable[..., T], *args: Any) -> T | None:
+        """Do some bookkeeping where no mode sees it. A fault in it becomes a note, and the program goes on.
+
+        Nothing is done once the recorder has stopped, or while tensors are stand-ins for a tracer.
+        """
+        if not self.running or _torch.out_of_sight():
+            return None
+        try:
+            with _torch.unobserved():
+                if not _torch.dispatch_mode_count():
+                    return action(*args)
+                with _torch.without_dispatch_modes():
+                    return action(*args)
+        except Exception as fault:
+            raise_if_from_signal(fault)
+            self.note_own_fault(fault)
+            return None
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def note_own_fault(self, fault: Exception) -> None:
+        self.note(f"the recorder missed something, by a fault of its own ({type(fault).__name__}).")
+
+
+def _handlers_of(listeners: list[Listener]) -> Handlers:
+    """For each event, the methods with which these listeners override it."""
+    return {
+        event: [
+            getattr(each, event.__name__)
+            for each in listeners
+            if getattr(type(each), event.__name__) is not event
+        ]
+        for event in _EVENTS
+    }
+
+
+def raise_if_from_signal(fault: Exception) -> None:
+    """Pass on what a signal handler of the program's, such as a timeout, raised while our code ran."""
+    for frame, _ in traceback.walk_tb(fault.__traceback__):
+        if frame.f_code.co_filename.startswith(OWN_FOLDER):
+            continue
+        # A handler, and hardly anything else, is called with the frame that it interrupted.
+        arguments = inspect.getargvalues(frame)
+        values = [arguments.locals.get(name) for name in arguments.args]
+        values += arguments.locals.get(arguments.varargs or "", ())
+        if any(value is frame.f_back for value in values if value is not None):
+            raise fault
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Recorder._stop_in_forked_child)

@@ -1,0 +1,167 @@
+"""Find the line of the user's that is running, or that raised."""
+
+import os
+import threading
+import traceback
+from collections.abc import Iterator
+from types import CodeType, FrameType, TracebackType
+from typing import NamedTuple
+
+from torch import nn
+
+from gradclinic import _torch
+from gradclinic._frames import OWN_FOLDER, is_users
+
+# The frames beyond this file's are those that started the user's script, and no part of it.
+_SCRIPT_RUNNER = os.path.join(OWN_FOLDER, "as_main.py")
+
+# For each thread that waits for a backward to end, the frame in which it waits.
+waiting_in_backward: dict[int, FrameType] = {}
+
+_known_sites: dict[tuple[int, ...], tuple["Site", CodeType, CodeType | None]] = {}
+_MAX_KNOWN_SITES = 2**14
+
+
+class Site(NamedTuple):
+    """A line of the user's, with the user's line that called its function."""
+
+    file: str
+    line: int
+    function: str
+    caller: "Site | None" = None
+
+    @property
+    def place(self) -> tuple[str, int]:
+        return self.file, self.line
+
+    @property
+    def in_forward(self) -> bool:
+        """Whether the line lies in the `forward` method of a module."""
+        return self.function.endswith(".forward")
+
+
+def owning_thread() -> int:
+    """The thread for which this code runs.
+
+    On a GPU, backward runs in a thread of the engine's while the thread that called it waits.
+    """
+    me = threading.get_ident()
+    if me in waiting_in_backward or _torch.running_node() is None:
+        return me
+    waiting = list(waiting_in_backward)
+    return waiting[0] if len(waiting) == 1 else me
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    """This frame and its callers. From a thread of the engine's, they go on at the call of backward."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+    frame = _waiting_frame()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _waiting_frame() -> FrameType | None:
+    """In a thread of the engine's, the frame that waits for it; None in any other thread."""
+    owner = owning_thread()
+    return None if owner == threading.get_ident() else waiting_in_backward.get(owner)
+
+
+def library_frames(frame: FrameType) -> Iterator[FrameType]:
+    """The frames from this one up to the user's line that led to it."""
+    for each in outward(frame):
+        if is_users(each.f_code.co_filename):
+            return
+        yield each
+
+
+def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """The user's frames, from this one outwards."""
+    for each in outward(frame):
+        file = each.f_code.co_filename
+        if file == _SCRIPT_RUNNER:
+            return
+        if is_users(file):
+            yield each
+
+
+def here(frame: FrameType) -> Site | None:
+    """The innermost line of the user's at or above this frame."""
+    return locate(frame)[0]
+
+
+def locate(start: FrameType) -> tuple[Site | None, nn.Module | None]:
+    """The innermost line of the user's, and the library's module (a Linear, say) that is running under it."""
+    # This runs for every op, so it walks the frames itself: `outward` is too slow.
+    layer = None
+    frame: FrameType | None = start
+    while frame is not None:
+        code = frame.f_code
+        if code is _torch.MODULE_CALL:
+            if layer is None:
+                layer = frame.f_locals["self"]
+        elif is_users(code.co_filename):
+            if code.co_name != "__torch_function__":  # a mode of the user's only passes the call on
+                return _running_site(frame, _caller_of(frame)), layer
+        elif code.co_filename == _SCRIPT_RUNNER:
+            return None, layer
+        frame = frame.f_back
+    waiting = _waiting_frame()
+    if waiting is None or waiting is start:
+        return None, layer
+    return here(waiting), layer
+
+
+def _caller_of(inner: FrameType) -> FrameType | None:
+    """The user's frame that called this one of the user's."""
+    name = inner.f_code.co_name
+    if name == "<module>":
+        return None  # whatever runs a module or a cell is no part of the story
+    nearest = inner.f_back
+    if name != "forward" and nearest is not None and is_users(nearest.f_code.co_filename):
+        return nearest
+    for frame in user_frames(nearest):
+        # Layers call layers. The caller worth naming is the line that called the whole model.
+        if not frame.f_code.co_name == name == "forward":
+            return frame
+    return None
+
+
+def _running_site(frame: FrameType, caller: FrameType | None) -> Site:
+    """The site at which a frame stands. Python is slow to work out a line's number, so sites are kept."""
+    code, calling_code = frame.f_code, caller.f_code if caller else None
+    key = id(code), frame.f_lasti, id(calling_code), caller.f_lasti if caller else 0
+    known = _known_sites.get(key)
+    if known is None:
+        if len(_known_sites) > _MAX_KNOWN_SITES:
+            _known_sites.clear()
+        site = site_of(frame, caller=site_of(caller) if caller else None)
+        known = _known_sites[key] = site, code, calling_code  # held, so that no other code gets their ids
+    return known[0]
+
+
+def site_of(frame: FrameType, line: int | None = None, caller: Site | None = None) -> Site:
+    code = frame.f_code
+    file, line = code.co_filename, line or frame.f_lineno or code.co_firstlineno
+    # A lambda or a comprehension goes by the name of the function around it.
+    named = [part for part in code.co_qualname.split(".<locals>.") if not part.endswith(">")]
+    if caller is not None and caller.place == (file, line):
+        caller = None
+    return Site(file, line, named[-1] if named else "<module>", caller)
+
+
+def raised_at(trace: TracebackType | None) -> Site | None:
+    """The last line of the user's in a traceback."""
+    found = None
+    for frame, line in traceback.walk_tb(trace):
+        if is_users(frame.f_code.co_filename):
+            found = site_of(frame, line)
+    return found
+
+
+def running_module(frame: FrameType) -> str | None:
+    """The file of the script or notebook cell whose top level is running."""
+    files = (each.f_code.co_filename for each in user_frames(frame) if each.f_code.co_name == "<module>")
+    return next(files, None)

@@ -1,0 +1,145 @@
+"""Follow optimizers: their steps, with or without a closure, and the clearing of gradients.
+
+The update by one of torch's own optimizers is recorded as one write to its parameters, with the mode off.
+That is quicker than following its many small ops, and it is how the user thinks of it. Any other optimizer
+is followed op by op.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+
+from gradclinic import _torch
+from gradclinic.explain.record import sites
+from gradclinic.explain.record.effects import Effect
+from gradclinic.explain.record.events import Call, Listener, Op, Step, next_tick
+
+if TYPE_CHECKING:
+    from gradclinic.explain.record.recorder import Recorder
+
+_OWN_HOOKS = 2
+
+
+@dataclass(slots=True)
+class _Running:
+    step: Step
+    frame: FrameType  # of torch's wrapper around `step`, which calls the hooks
+    update: Call | None = None  # while the mode is off
+
+
+class Steps:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._running: dict[int, list[_Running]] = {}  # by thread; one optimizer's step may call another's
+
+    @_torch.never_compile
+    def pre_hook(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return None
+        return self._recorder.observe(self._begin, optimizer, args, kwargs, sys._getframe(1))
+
+    @_torch.never_compile
+    def post_hook(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not is_dynamo_compiling():
+            self._recorder.observe(self._end, sys._getframe(1), True)
+
+    def leave_profiled_block(self, leave: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Around `record_function.__exit__`. A step that raises runs no post hook, but it comes by here."""
+        if self._running:
+            self._recorder.observe(self._end, sys._getframe(2), False)
+        return leave(*args, **kwargs)
+
+    def _begin(self, optimizer: Optimizer, args: Any, kwargs: Any, frame: FrameType) -> Any:
+        """Start on a step. Returns what a pre-hook does: other arguments for the step, or None."""
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        name = f"{'fused ' if _is_fused(optimizer) else ''}{type(optimizer).__name__}.step"
+        step = Step(optimizer, Op(name, Effect.STEP, sites.here(frame), next_tick()), callable(closure))
+        running = _Running(step, frame)
+        self._running.setdefault(threading.get_ident(), []).append(running)
+        self._recorder.tell(Listener.before_step, step)
+
+        if not getattr(type(optimizer).step, "__module__", "").startswith("torch.optim."):
+            return None
+        if not step.has_closure:
+            self._begin_update(running)
+            return None
+        if _torch.step_hook_count(optimizer) > _OWN_HOOKS:
+            return None  # the program's own hooks would notice a closure that is not theirs
+        recorded = functools.partial(self._run_closure, closure)
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": recorded}
+        return (args[0], recorded, *args[2:]), kwargs
+
+    @_torch.never_compile
+    def _run_closure(self, closure: Callable[[], Any]) -> Any:
+        """The closure is the user's code and needs the mode on. The update follows each call of it."""
+        running = self._running[threading.get_ident()][-1]
+        self._recorder.observe(self._end_update, running)
+        loss = closure()
+        self._recorder.observe(self._begin_update, running)
+        return loss
+
+    def _begin_update(self, running: _Running) -> None:
+        calls, step = self._recorder.calls, running.step
+        stepped = [parameter for parameter in _parameters(step.optimizer) if parameter.grad is not None]
+        call = calls.new_call(step.op.name, Effect.STEP, stepped, {}, running.frame)
+        call.targets, call.moves_versions = stepped, not _is_fused(step.optimizer)
+        call.known_op = Op(step.op.name, Effect.STEP, step.op.site, call.tick)
+        if _torch.take_mode(calls):
+            running.update = call
+            calls.announce(call)
+
+    def _end_update(self, running: _Running) -> None:
+        call, running.update = running.update, None
+        if call is not None:
+            _torch.put_mode(self._recorder.calls)
+            self._recorder.calls.end(call, None)
+
+    def _end(self, frame: FrameType, returned: bool) -> None:
+        """End the step that this frame began, if it began one."""
+        thread = threading.get_ident()
+        stack = self._running.get(thread)
+        if not stack or stack[-1].frame is not frame:
+            return
+        running = stack.pop()
+        if not stack:
+            del self._running[thread]
+        if returned:
+            self._end_update(running)
+            self._recorder.tell(Listener.after_step, running.step)
+        elif running.update is not None:
+            _torch.put_mode(self._recorder.calls)
+
+    def zero_grad(self, clear: Callable[..., None], args: Any, kwargs: Any) -> None:
+        """Around `zero_grad` of an optimizer or a module. Setting gradients to None writes to no tensor."""
+        set_to_none = kwargs.get("set_to_none", args[1] if len(args) > 1 else True)
+        was_on = set_to_none is True and _torch.take_mode(self._recorder.calls)
+        try:
+            clear(*args, **kwargs)
+        finally:
+            if was_on:
+                _torch.put_mode(self._recorder.calls)
+        self._recorder.observe(self._cleared, args[0])
+
+    def _cleared(self, owner: Optimizer | nn.Module) -> None:
+        self._recorder.tell(Listener.after_zero_grad, _parameters(owner), sites.here(sys._getframe(1)))
+
+
+def _parameters(owner: Optimizer | nn.Module) -> list[Tensor]:
+    if isinstance(owner, nn.Module):
+        return list(owner.parameters())
+    return [parameter for group in owner.param_groups for parameter in group["params"]]
+
+
+def _is_fused(optimizer: Optimizer) -> bool:
+    return any(group.get("fused") for group in optimizer.param_groups)

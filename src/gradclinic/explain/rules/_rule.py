@@ -1,0 +1,74 @@
+"""What a rule is."""
+
+from typing import Any, ClassVar
+
+from gradclinic.explain.findings import Finding
+from gradclinic.explain.group.logs import Group
+from gradclinic.explain.record.events import Backward, Call, Listener, next_tick
+from gradclinic.explain.record.recorder import Recorder
+from gradclinic.explain.wording import Spans
+
+
+class Rule(Listener):
+    """Judges one kind of fault. Override the events that you want, and the questions that you can answer.
+
+    Each `explain` block has its own instance. A rule that raises is switched off, and the report says so.
+    """
+
+    kind: ClassVar[str]
+    lesson: ClassVar[str]
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.began = next_tick()  # what has a lower tick happened before this block
+
+    @classmethod
+    def finding(
+        cls,
+        message: str,
+        fix: str,
+        spans: Spans = (),
+        parameters: tuple[str, ...] = (),
+        ranks: tuple[int, ...] = (),
+    ) -> Finding:
+        """A finding of this rule's kind."""
+        return Finding(cls.kind, message, fix, spans, parameters, ranks, cls.lesson)
+
+    # In one process.
+
+    def explain_call(self, call: Call, error: RuntimeError) -> Finding | None:
+        """Why this call into torch has just raised."""
+        return None
+
+    def explain_backward(self, backward: Backward, error: RuntimeError) -> Finding | None:
+        """Why this backward has just raised. Set `backward.raised_at` if you know the node, for `draw`."""
+        return None
+
+    def explain_error(self, error: BaseException) -> Finding | None:
+        """Why this error is leaving the block. Asked only if it got no answer where it was raised."""
+        return None
+
+    def conclude(self) -> list[Finding]:
+        """At the end of the block: the faults that raised nothing."""
+        return []
+
+    # Across ranks.
+
+    def evidence(self) -> Any:
+        """At the end of a rank: plain data to compare with the other ranks', as `group.evidence(kind)`."""
+        return None
+
+    @classmethod
+    def explain_group(cls, group: Group) -> Finding | None:
+        """Why the run ended as `group.ending` says. Asked only if the failed rank could not tell."""
+        return None
+
+    @classmethod
+    def conclude_group(cls, group: Group) -> list[Finding]:
+        """The faults that show only when the ranks' records are compared."""
+        return []
+
+    @classmethod
+    def in_group(cls, finding: Finding, group: Group) -> Finding:
+        """One rank's finding of this kind, with whatever the other ranks' records add to it."""
+        return finding

@@ -1,0 +1,119 @@
+"""Backward met a graph that was already freed.
+
+A backward releases the tensors that the graph saved, so one graph serves one backward. The cause is the
+earlier `backward()` or `autograd.grad()`.
+
+```python
+def example():
+    hidden = torch.ones(2, requires_grad=True).exp()
+    hidden.sum().backward()
+    hidden.mean().backward()
+```
+
+Fix: add the losses and call backward once, compute the shared part again, or detach it.
+"""
+
+from typing import Any
+
+from gradclinic import _torch
+from gradclinic.explain.findings import Finding
+from gradclinic.explain.record.backward import saved_states
+from gradclinic.explain.record.events import Backward, Pass
+from gradclinic.explain.record.memory import storage_of
+from gradclinic.explain.record.nodes import origin_of, site_of_node
+from gradclinic.explain.rules._rule import Rule
+from gradclinic.explain.wording import cause_spans, doer, shows, span
+from gradclinic.graph.nodes import walk
+
+
+class GraphFreed(Rule):
+    kind = "graph_freed"
+    lesson = "02_graph_freed"
+
+    def explain_backward(self, backward: Backward, error: RuntimeError) -> Finding | None:
+        if "backward through the graph a second time" not in str(error):
+            return None
+        here = backward.run.op.site
+        failure = span("failure", here, "needed again here")
+        # The engine runs the newest node first, so the newest freed node is the one that raised.
+        node = max(filter(_lost_something, backward.nodes), key=_torch.creation_order, default=None)
+        backward.raised_at = node
+        first = origin_of(node).freed_by if node else None
+        if first is None:
+            message = "this graph was freed before recording began, so the line that freed it is not known"
+            fix = "Record from the forward pass on, so that the first backward is seen too."
+            return self.finding(message, fix, failure)
+
+        saver = origin_of(node).op
+        in_a_loop = here is not None and first.op.site == here and not first.nested
+        shared, new_user = _border(backward, node)
+
+        spans = span("origin", saver.site, f"saved here by {doer(saver)}") if saver else ()
+        if (joint := site_of_node(shared)) and not shows(spans, joint):
+            spans += span("origin", joint, "both passes go through this result")
+        label = "freed here, the previous time round" if in_a_loop else "freed here"
+        spans += cause_spans(first.op.site, label, here)
+        if new_user and (reuse := site_of_node(new_user)) and not shows(spans + failure, reuse):
+            spans += span("related", reuse, "the old graph joins the new one here")
+
+        needed = f"what {doer(saver)} saved" if saver else "a graph built before recording began"
+        message = f"backward needs {needed}, which an earlier {first.op.name} has already freed"
+        loop_fix = _fix_for_loop(backward, node, new_user) if in_a_loop and first.accumulates else None
+        return self.finding(message, loop_fix or self._fix(node, first), spans + failure)
+
+    def _fix(self, node: Any, first: Pass) -> str:
+        if first.nested:
+            return "Pass `use_reentrant=False`, or hand the checkpointed function this tensor as an argument."
+        if not first.accumulates:
+            return (
+                "If the gradient is part of the loss, pass `create_graph=True` to `autograd.grad`. "
+                "If it is only looked at, pass `retain_graph=True`."
+            )
+        leaves = [each.variable for each in walk([node]) if type(each) is _torch.Accumulator]
+        writes = [self.recorder.saved.last_write(storage_of(leaf)) for leaf in leaves]
+        if any(write and write.op.tick > first.op.tick for write in writes):
+            return (
+                "If the second loss should not train the shared part, detach the result that both use. If it "
+                "should, add the losses and call backward once, before any step. `retain_graph=True` will "
+                "not do: the weights have changed since."
+            )
+        return (
+            "If only one loss should train the shared part, give the other a detached copy of its result. "
+            "If both should, add them and call backward once, or pass `retain_graph=True` to the first."
+        )
+
+
+def _fix_for_loop(backward: Backward, node: Any, new_user: Any) -> str:
+    """The fix where the same line of a loop ran both backward calls."""
+    if new_user is None:
+        return "Run the forward pass again before each backward: one graph serves one backward."
+    line = site_of_node(node)
+    fresh = [each for each, origin in backward.nodes.items() if not origin.freed_by]
+    if line and line in map(site_of_node, fresh):  # the freed node's line is in the loop too
+        return (
+            "Something carries its graph into the next iteration. If it is a hidden state or a "
+            "running total, `.detach()` it; if it collects one step's losses, empty it each time."
+        )
+    return (
+        "This result was computed once and serves several backward calls. Compute it anew for each, "
+        "or add the losses and call backward once; or detach it, if its source needs no training."
+    )
+
+
+def _lost_something(node: Any) -> bool:
+    """Whether an earlier pass freed tensors of this node's. What the failed pass freed does not count."""
+    origin = origin_of(node)
+    if origin.freed_by is None and not origin.freed_unseen:
+        return False
+    return "freed" in saved_states(node) if origin.saves is None else origin.saves
+
+
+def _border(backward: Backward, failed: Any) -> tuple[Any, Any]:
+    """The last freed node on a path from the failed node to the loss, and the fresh node that uses it."""
+    node = failed
+    while node in backward.users:
+        fresh = [user for user in backward.users[node] if origin_of(user).freed_by is None]
+        if fresh:
+            return node, min(fresh, key=_torch.creation_order)
+        node = backward.users[node][0]
+    return node, None

@@ -1,0 +1,140 @@
+"""A saved tensor was written before backward used it.
+
+Each in-place write moves a tensor's version, and backward refuses a saved tensor whose version has moved.
+The cause is the write: an op, a view's op, an optimizer's step or an `inplace=True` layer. Writes to the
+views that torch cannot follow, such as those from `split`, are of this kind too.
+
+```python
+def example():
+    result = torch.ones(2, requires_grad=True).exp()
+    result += 1
+    result.sum().backward()
+```
+
+Fix: compute a new tensor, write to a clone, or finish the backward before the write.
+"""
+
+import re
+from typing import Any, NamedTuple
+
+from gradclinic import _torch
+from gradclinic.explain.findings import Finding
+from gradclinic.explain.record.events import Backward, Call, Write
+from gradclinic.explain.record.memory import Storage, storage_of
+from gradclinic.explain.record.names import Names
+from gradclinic.explain.record.nodes import origin_of, site_of_node
+from gradclinic.explain.record.saved import Need
+from gradclinic.explain.rules._rule import Rule
+from gradclinic.explain.rules._writes import fix_for_write
+from gradclinic.explain.wording import Spans, cause_spans, doer, span
+from gradclinic.graph.nodes import saved_tensors
+
+_STALE = re.compile(r"inplace operation: \[\S+ \[([\d, ]*)\]\].* version (\d+); expected version (\d+)")
+
+
+class Complaint(NamedTuple):
+    """What torch's message says of the tensor."""
+
+    shape: tuple[int, ...]
+    saved_version: int
+    version: int
+
+
+class Culprit(NamedTuple):
+    """The node that raised, the slot and memory that it complained of, and the write, as far as known."""
+
+    node: Any = None
+    slot: str = ""
+    storage: Storage | None = None
+    write: Write | None = None
+
+
+class InplaceModified(Rule):
+    kind = "inplace_modified"
+    lesson = "03_inplace_version"
+
+    def explain_backward(self, backward: Backward, error: RuntimeError) -> Finding | None:
+        match = _STALE.search(str(error))
+        if match is None:
+            return None
+        shape = tuple(int(size) for size in re.findall(r"\d+", match[1]))
+        complaint = Complaint(shape, saved_version=int(match[3]), version=int(match[2]))
+        node, slot, storage, write = self._find(backward, complaint)
+        backward.raised_at = node
+
+        names, here = Names(), backward.run.op.site
+        name, parameters = names.memory(storage)
+        saver = origin_of(node).op if node else None
+        subject = f"`{name}`" if name else f"a tensor of shape {list(shape)}"
+        spans: Spans = ()
+        if saver:
+            subject += "" if name else f" that {doer(saver)} saved"
+            label = f"saved here by {doer(saver)}, at version {complaint.saved_version}"
+            spans = span("origin", saver.site, label)
+        if write is None:
+            message = f"{subject} was overwritten before recording began, or out of its sight"
+            fix = "Record from the forward pass on, so that the write is seen too."
+        else:
+            layer = names.module(write.op.layer)
+            writer = f"{doer(write.op)} (`{layer}`)" if layer else doer(write.op)
+            label = f"overwritten here by {writer}, now version {write.after}"
+            spans += cause_spans(write.op.site, label, saver.site if saver else None, here)
+            message = f"{subject} was overwritten before backward used it"
+            fix = fix_for_write(write.op, node, slot, backward, name if parameters else None)
+        return self.finding(message, fix, spans + span("failure", here, "needed here"), parameters)
+
+    def _find(self, backward: Backward, complaint: Complaint) -> Culprit:
+        # The engine runs the newest node first, so the newest that fits the complaint is the one that raised.
+        for node in sorted(backward.nodes, key=_torch.creation_order, reverse=True):
+            stale = [
+                saved
+                for saved in saved_tensors(node)
+                if (saved.state, saved.shape, saved.saved_version) == ("stale", *complaint[:2])
+            ]
+            slots = {saved.name.partition("[")[0] for saved in stale}
+            if culprit := _watched_culprit(node, slots, complaint):
+                return culprit
+            if stale:
+                # The tensor was saved before recording began, but the write to it may have been seen.
+                for storage, write in self.recorder.saved.last_writes():
+                    is_that_write = write.before < write.after == complaint.version
+                    if is_that_write and storage.data_ptr() == stale[0].storage:
+                        return Culprit(node, stale[0].name, storage, write)
+                return Culprit(node, stale[0].name)
+        return Culprit()
+
+    def explain_call(self, call: Call, error: RuntimeError) -> Finding | None:
+        """torch forbids writes to some views: those from split, unbind, a custom Function or no_grad."""
+        if not re.search("view .*modified inplace", str(error)):
+            return None
+        if "is being modified inplace" in str(error):
+            spans = span("cause", call.op.site, f"written in place here by {doer(call.op)}")
+            view = (call.targets or call.inputs)[0]
+            if "no_grad" not in str(error) and view.grad_fn is not None:
+                spans = span("origin", site_of_node(view.grad_fn), "the view was made here") + spans
+            fix = "Clone the view before writing to it, or compute a new tensor: `a = a + b` for `a += b`."
+        else:
+            views = [tensor for tensor in call.inputs if _torch.view_base(tensor) is not tensor]
+            writes = list(filter(None, (self.recorder.saved.last_write(storage_of(view)) for view in views)))
+            spans = span("cause", writes[0].op.site, "its base was written here") if len(writes) == 1 else ()
+            fix = "Clone the view when you take it, or take it again after the write."
+        spans += span("failure", call.op.site, "refused here")
+        return self.finding("autograd cannot follow a write to this kind of view", fix, spans)
+
+
+def _watched_culprit(node: Any, stale_slots: set[str], complaint: Complaint) -> Culprit | None:
+    """The write to what the recorder saw this node save, if that fits torch's complaint."""
+    through_alias = None
+    for saved in origin_of(node).saved:
+        # Where a node hides its slots, the recorder has guessed, and only the complaint can confirm it.
+        is_stale = saved.need is Need.GUESS or saved.slot in stale_slots
+        if not is_stale or saved.fate is None or (saved.shape, saved.version) != complaint[:2]:
+            continue
+        if saved.fate.write:
+            return Culprit(node, saved.slot, saved.storage(), saved.fate.write)
+        # A write through `.data` is to blame only if that alias was itself what the node saved.
+        if saved.fate.alias_write:
+            through_alias = through_alias or Culprit(
+                node, saved.slot, saved.storage(), saved.fate.alias_write
+            )
+    return through_alias

@@ -1,0 +1,103 @@
+"""DDP marked a parameter ready twice.
+
+After each forward, DDP takes one gradient for each parameter. The causes are the two things that marked it:
+two backward calls, a reentrant checkpoint, or `find_unused_parameters` and a use that its search missed.
+
+```python
+def example(rank):
+    layers = nn.ModuleDict({"used": nn.Linear(2, 2), "outside": nn.Linear(2, 2)})
+    layers.forward = layers["used"].forward
+    ddp = DistributedDataParallel(layers, find_unused_parameters=True)
+    layers["outside"](ddp(torch.ones(2))).sum().backward()
+```
+
+Fix: compute every output in one wrapped forward, call backward once, and checkpoint with
+`use_reentrant=False`.
+"""
+
+from gradclinic.explain.findings import Finding
+from gradclinic.explain.record.events import Backward, Op, Pass
+from gradclinic.explain.record.reducer import Mark, Reducer
+from gradclinic.explain.rules._rule import Rule
+from gradclinic.explain.wording import Spans, quoted, shows, span
+
+Story = tuple[str, str, Spans]  # how it came about, the fix, and the lines
+
+
+class ReadyTwice(Rule):
+    kind = "ready_twice"
+    lesson = "05_ready_twice"
+
+    def explain_backward(self, backward: Backward, error: RuntimeError) -> Finding | None:
+        if "Expected to mark a variable ready only once" not in str(error):
+            return None
+        for reducer in self.recorder.ddp.reducers.values():
+            if twice := {key: marks for key, marks in reducer.marks.items() if len(marks) > 1}:
+                return self._explain(reducer, twice)
+        message = "a parameter was marked ready twice, the first time unseen"
+        return self.finding(message, "Record from the first forward pass on.")
+
+    def _explain(self, reducer: Reducer, twice: dict[int, list[Mark]]) -> Finding:
+        first, second, *_ = next(iter(twice.values()))
+        assert reducer.armed and second.run
+        if first.run is None:
+            how, fix, spans = _first_as_unused(reducer, reducer.armed, second.run, second.uses)
+        elif first.run.nested or second.run.nested:
+            how, fix, spans = _by_checkpoint(reducer, first, second)
+        else:
+            how, fix, spans = _by_two_backwards(reducer.armed, first.run, second.run)
+        failure = self.recorder.passes.site
+        if failure and not shows(spans[-1:], failure):
+            spans += span("failure", failure, "DDP raised here")
+        names = tuple(name for key, name in reducer.names.items() if key in twice)
+        message = f"{quoted(names)} {'were' if len(names) > 1 else 'was'} marked ready twice: {how}"
+        return self.finding(message, fix, spans, names)
+
+
+def _first_as_unused(reducer: Reducer, forward: Op, run: Pass, uses: tuple[Op, ...]) -> Story:
+    """DDP's search of this forward's output missed the parameter, and `run` reached it through `uses`."""
+    how = "as unused by `find_unused_parameters`, and again when a gradient came"
+    search = span("cause", forward.site, "DDP finds no path to it from this output, so marks it unused")
+    outside = [use for use in uses if reducer.forward_of(use) is None]
+    earlier = [each.op for each in map(reducer.forward_of, uses) if each and each.op is not forward]
+    if run.nested:
+        fix = "Pass `use_reentrant=False` to the checkpoint, or drop `find_unused_parameters=True`."
+        spans = search + span("cause", run.op.site, "this reentrant checkpoint hides it from DDP's search")
+    elif outside:
+        fix = "Compute this term inside the wrapped `forward`, and return it."
+        spans = search + span("cause", outside[0].site, "used here, outside the wrapped forward")
+    elif earlier:
+        fix = (
+            "DDP searches only the last forward. Do both in one forward call; or, if together they use "
+            "every parameter, drop `find_unused_parameters=True`."
+        )
+        spans = (
+            span("cause", earlier[0].site, "this earlier forward used it, and sends the gradient") + search
+        )
+    else:
+        fix = "Return everything that the loss uses from `forward`, as tensors in a tuple, list or dict."
+        label = "used here, for a result that reaches the loss but not DDP's search"
+        spans = search + span("cause", uses[0].site if uses else None, label)
+    return how, fix, spans
+
+
+def _by_checkpoint(reducer: Reducer, first: Mark, second: Mark) -> Story:
+    spans: Spans = ()
+    for mark, marked in ((first, "marked"), (second, "marked again")):
+        assert mark.run
+        if mark.run.nested:
+            spans += span("cause", mark.run.op.site, f"{marked} by this checkpoint's backward")
+        else:
+            outside = [use for use in mark.uses if reducer.forward_of(use) is None]
+            use = (outside or mark.uses or [mark.run.op])[0]
+            spans += span("cause", use.site, f"{marked} through this use, outside the checkpoint")
+    fix = "Pass `use_reentrant=False` to the checkpoint: its gradients then arrive in the one backward."
+    return "each reentrant checkpoint runs a backward of its own", fix, spans
+
+
+def _by_two_backwards(forward: Op, first: Pass, second: Pass) -> Story:
+    spans = span("origin", forward.site, "this forward prepares DDP for one backward")
+    spans += span("cause", first.op.site, "marked here")
+    spans += span("cause", second.op.site, "marked again here")
+    fix = "Compute every output in one wrapped forward, add the losses and call backward once."
+    return "by two backward calls after one DDP forward", fix, spans

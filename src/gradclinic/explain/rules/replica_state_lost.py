@@ -1,0 +1,48 @@
+"""An attribute was assigned on a replica, and read later.
+
+DataParallel runs `forward` on copies of the module and throws them away, with all that was assigned to them.
+That is a fault only once something asks for the value. The cause is the assignment.
+
+```python
+def example():
+    class Remembers(nn.Linear):
+        def forward(self, x):
+            self.last = x
+            return super().forward(x)
+
+    model = Remembers(2, 1)
+    gradclinic.DataParallel(model)(torch.ones(4, 2))
+    return model.last
+```
+
+Fix: return the value from `forward`, or use DistributedDataParallel.
+"""
+
+from gradclinic.explain.findings import Finding
+from gradclinic.explain.record.attributes import Misread
+from gradclinic.explain.rules._rule import Rule
+from gradclinic.explain.wording import span
+
+
+class ReplicaStateLost(Rule):
+    kind = "replica_state_lost"
+    lesson = "07_dataparallel_attributes"
+
+    def explain_error(self, error: BaseException) -> Finding | None:
+        misread = self.recorder.attributes.misread_behind(error)
+        return self._explain(misread) if misread and not misread.stray.wrapper else None
+
+    def conclude(self) -> list[Finding]:
+        misreads = self.recorder.attributes.first_misreads(since=self.began)
+        return [self._explain(misread) for misread in misreads if not misread.stray.wrapper]
+
+    def _explain(self, misread: Misread) -> Finding:
+        stray = misread.stray
+        message = f"`{stray.name}` was assigned on a replica, which DataParallel throws away after each call"
+        fix = (
+            "Return the value from `forward` and pass it back in, or compute it again where it is needed. "
+            "Under DistributedDataParallel the attribute would survive."
+        )
+        spans = span("cause", stray.site, "assigned here, on a replica")
+        spans += span("failure", misread.site, "read here, where it never arrived")
+        return self.finding(message, fix, spans)

@@ -1,0 +1,111 @@
+"""DataParallel or DDP stood between you and the module.
+
+A wrapper passes on calls and nothing else. It has none of the module's attributes, keeps what is assigned to
+it, and puts `module.` before the keys of a state dict. The cause is the access, the assignment or the load.
+
+```python
+def example():
+    wrapper = gradclinic.DataParallel(nn.Linear(2, 1))
+    return wrapper.in_features
+```
+
+Fix: go through `.module` for everything but the forward pass.
+"""
+
+import re
+import sys
+
+from torch import nn
+
+from gradclinic.explain.findings import Finding, message_of
+from gradclinic.explain.record import sites
+from gradclinic.explain.record.attributes import WRAPPERS, Misread, modules_inside
+from gradclinic.explain.record.recorder import Recorder
+from gradclinic.explain.rules._rule import Rule
+from gradclinic.explain.wording import quoted, span
+
+# Python's own words, since a TypeError does not hold the object that it is about.
+_NO_CONTAINER = re.compile(r"'(\w*DataParallel)'.* (not subscriptable|not iterable|no len|item assign)")
+
+
+class WrapperAttribute(Rule):
+    kind = "wrapper_attribute"
+    lesson = "07_dataparallel_attributes"
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._loads: dict[
+            int, Finding | None
+        ] = {}  # what was wrong with each module's latest load, by its id
+        self._refused_load: Finding | None = None
+
+    def explain_error(self, error: BaseException) -> Finding | None:
+        if self._refused_load and "in loading state_dict" in message_of(error):
+            return self._refused_load
+        if misread := self.recorder.attributes.misread_behind(error):
+            return self._set_on_wrapper(misread) if misread.stray.wrapper else None
+        return self._asked_wrong_object(error)
+
+    def conclude(self) -> list[Finding]:
+        misreads = self.recorder.attributes.first_misreads(since=self.began)
+        assignments = [self._set_on_wrapper(misread) for misread in misreads if misread.stray.wrapper]
+        return [*dict.fromkeys(filter(None, self._loads.values())), *assignments]
+
+    def _set_on_wrapper(self, misread: Misread) -> Finding:
+        stray = misread.stray
+        message = f"`{stray.name}` was set on the {stray.wrapper} wrapper, and the module inside never got it"
+        spans = span("cause", stray.site, "set on the wrapper here")
+        spans += span("failure", misread.site, "read here, where it never arrived")
+        return self.finding(message, f"Assign to `.module.{stray.name}`.", spans)
+
+    def _asked_wrong_object(self, error: BaseException) -> Finding | None:
+        """The error of asking a wrapper for what its module has, or a plain module for its `.module`."""
+        if isinstance(error, TypeError) and (match := _NO_CONTAINER.search(message_of(error))):
+            message = f"{match[1]} does not pass indexing, iteration or `len` on to the module inside"
+            fix = "Index or iterate over `.module`. Keep calling the wrapper itself for the forward pass."
+        elif not (isinstance(error, AttributeError) and isinstance(error.obj, nn.Module) and error.name):
+            return None
+        elif isinstance(error.obj, WRAPPERS) and any(
+            hasattr(m, error.name) for m in modules_inside(error.obj)
+        ):
+            message = f"`{error.name}` belongs to the module inside the {type(error.obj).__name__} wrapper"
+            fix = f"Use `.module.{error.name}`. A training forward must still go through the wrapper itself."
+        elif error.name == "module":
+            message = f"this {type(error.obj).__name__} is not wrapped, so it has no `.module`"
+            fix = 'Drop `.module`, or write `getattr(model, "module", model)` to serve both cases.'
+        else:
+            return None
+        spans = span("cause", sites.raised_at(error.__traceback__), "asked of the wrong object here")
+        return self.finding(message, fix, spans)
+
+    def after_load(self, module: nn.Module, keys: list[str], refused: bool) -> None:
+        finding = self._wrong_prefix(module, keys)
+        self._refused_load = finding if refused else None
+        if not refused:
+            # Only the latest load counts, because trying the keys both ways is a way to accept either.
+            innermost = [module, *modules_inside(module)][-1]
+            self._loads[id(innermost)] = finding
+
+    def _wrong_prefix(self, module: nn.Module, keys: list[str]) -> Finding | None:
+        """A finding if keys miss their module only by the `module.` that a wrapper adds."""
+        own = {name for name, _ in module.named_parameters(remove_duplicate=False)}
+        own |= {name for name, _ in module.named_buffers()}
+        unfilled = {_unwrapped(name): name for name in own.difference(keys)}
+        missed = [key for key in keys if key not in own and _unwrapped(key) in unfilled]
+        if not missed:
+            return None
+        if len(missed[0]) > len(unfilled[_unwrapped(missed[0])]):
+            message = (
+                "the keys were saved from a wrapper, so they carry a `module.` that this model's names lack"
+            )
+            fix = 'Save `model.module.state_dict()`, or take "module." out of the keys before loading.'
+        else:
+            message = "this model is wrapped, so its names carry a `module.` that the keys lack"
+            fix = "Load into `model.module`, or load before wrapping."
+        fix += " `strict=False` only hides it: those weights stay as they were."
+        spans = span("cause", sites.here(sys._getframe()), f"{quoted(missed, 1)} found no home here")
+        return self.finding(message, fix, spans, tuple(map(_unwrapped, missed)))
+
+
+def _unwrapped(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part != "module")

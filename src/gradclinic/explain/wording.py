@@ -1,0 +1,71 @@
+"""The pieces that findings are written with."""
+
+import linecache
+from collections.abc import Iterable, Sequence
+
+from gradclinic.explain.findings import UNKNOWN, Finding, Role, Span
+from gradclinic.explain.record.events import Op
+from gradclinic.explain.record.sites import Site
+
+Spans = tuple[Span, ...]
+
+_PLAIN_NAMES = {
+    "__setitem__": "item assignment",
+    "__getitem__": "indexing",
+    ".data =": "assigning to `.data`",
+}
+
+
+def span(role: Role, site: Site | None, label: str) -> Spans:
+    """The span for a site, as a tuple to add to others; empty where the site is not known."""
+    if site is None:
+        return ()
+    source = linecache.getline(site.file, site.line).strip()
+    return (Span(role, site.file, site.line, label, source, site.function),)
+
+
+def cause_spans(site: Site | None, label: str, *others: Site | None) -> Spans:
+    """The span for a cause. If it lies in a helper and the `others` do not, the helper's call is one too.
+
+    The helper may be right, and only have been called too soon.
+    """
+    spans = span("cause", site, label)
+    functions = {other.function for other in others if other}
+    if site and functions and site.function not in functions and not site.in_forward:
+        spans += span("cause", site.caller, f"{site.function} was reached from here")
+    return spans
+
+
+def shows(spans: Spans, site: Site) -> bool:
+    """Whether one of the spans is already on this line."""
+    return any((each.file, each.line) == site.place for each in spans)
+
+
+def doer(op: Op) -> str:
+    """Who did it, as the user would say: the layer's class, or else the operator."""
+    layer = op.layer
+    return _PLAIN_NAMES.get(op.name, op.name) if layer is None else type(layer).__name__
+
+
+def listed(items: Iterable[object], limit: int = 3) -> str:
+    """`a`, `a and b`, or `a, b, c and 4 more`."""
+    words = [str(item) for item in items]
+    if len(words) > limit + 1:
+        words[limit:] = [f"{len(words) - limit} more"]
+    if len(words) < 2:
+        return "".join(words)
+    return f"{', '.join(words[:-1])} and {words[-1]}"
+
+
+def quoted(names: Iterable[str], limit: int = 3) -> str:
+    return listed((f"`{name}`" for name in names), limit)
+
+
+def named_ranks(ranks: Sequence[int]) -> str:
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {listed(ranks)}"
+
+
+def cannot_tell(what: str, failure: Site | None) -> Finding:
+    """Say plainly that an error is none that any rule explains."""
+    fix = "Read the traceback. `explain` knows only failures of autograd, DDP and DataParallel."
+    return Finding(UNKNOWN, f"cannot tell what caused {what}", fix, span("failure", failure, "raised here"))
