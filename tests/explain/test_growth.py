@@ -144,12 +144,18 @@ def test_later_steps_take_no_more_work_than_earlier_ones(loop):
     assert 0 < (long - medium) / 80 <= 1.05 * (medium - short) / 20
 
 
-@pytest.mark.parametrize("loop", CONSTANTS)
-def test_a_constant_is_copied_once_however_often_it_is_used(loop):
+def live_snapshots():
     gc.collect()
+    return {each for each in gc.get_objects() if type(each) is Snapshot and each.values is not None}
+
+
+@pytest.mark.parametrize("loop", CONSTANTS)
+def test_a_constant_is_copied_once_and_the_copy_goes_with_the_graph(loop):
+    of_other_graphs = live_snapshots()
     with gradclinic.explain():
         result = loop(network(), 50)
-        snapshots = [each for each in gc.get_objects() if type(each) is Snapshot]
-        copies = {each.values.data_ptr() for each in snapshots if each.values is not None}
+        copies = {each.values.data_ptr() for each in live_snapshots() - of_other_graphs}
         result.sum().backward()
     assert len(copies) == 1
+    del result
+    assert not live_snapshots() - of_other_graphs
