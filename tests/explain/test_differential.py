@@ -4,6 +4,7 @@ import contextlib
 import gc
 import io
 import random
+import re
 import runpy
 import subprocess
 import sys
@@ -66,6 +67,11 @@ def test_on_ranks(tmp_path):
     assert (report.error, report.findings, report.notes) == (None, [], [])
 
 
+def without_pids(text):
+    """From Python 3.12 on, the warning about a fork names the process."""
+    return re.sub(r"pid=\d+", "pid", text)
+
+
 @pytest.mark.parametrize("seed", range(len(HABITS["ENDINGS"])), ids=lambda n: HABITS["ENDINGS"][n].__name__)
 def test_in_the_command(seed):
     plain, recorded = (
@@ -73,4 +79,4 @@ def test_in_the_command(seed):
         for tool in ([], ["-m", "gradclinic", "explain"])
     )
     assert (recorded.returncode, recorded.stdout) == (plain.returncode, plain.stdout)
-    assert recorded.stderr.startswith(plain.stderr)  # the report follows
+    assert without_pids(recorded.stderr).startswith(without_pids(plain.stderr))  # the report follows
