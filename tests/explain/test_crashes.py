@@ -11,11 +11,12 @@ torch.set_num_threads(1)
 """
 
 DEEP_GRAPHS = """
-threading.stack_size(2**19)  # so that a shorter chain is enough to overflow it
+scale = 4 if sys.version_info >= (3, 13) else 1  # 3.13 itself needs over 1 MB to free nested objects
+threading.stack_size(scale * 2**19)  # so that a shorter chain is enough to overflow it
 
 def chain(step):
     x = torch.ones(2, requires_grad=True) * 1
-    for _ in range(8000):
+    for _ in range(scale * 8000):
         x = step(x)
     return x.sum()
 
