@@ -50,6 +50,11 @@ def walk(roots: Iterable[Any]) -> Iterator[Any]:
             yield node
 
 
+def leaves_among(nodes: Iterable[Any]) -> list[torch.Tensor]:
+    """The leaves whose gradients these nodes accumulate."""
+    return [node.variable for node in nodes if type(node) is _torch.Accumulator]
+
+
 def edges_of(node: Any) -> tuple[tuple[Any, int], ...]:
     """`node.next_functions`, read in a way that leaves a deep graph safe to free.
 

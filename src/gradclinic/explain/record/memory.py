@@ -35,11 +35,6 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
-def dense_part(tensor: Tensor) -> Tensor:
-    """The tensor whose storage holds this one's values: itself, or the local shard of a DTensor."""
-    return tensor if type(tensor) in _PLAIN else _torch.inner_tensor(tensor)
-
-
 def storage_of(tensor: Tensor) -> Storage | None:
     """The memory that a tensor shares with its views and aliases; None for sparse and lazy tensors."""
     try:

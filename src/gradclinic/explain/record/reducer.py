@@ -28,7 +28,7 @@ from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.events import Backward, Call, Listener, Op, Pass, next_tick
 from gradclinic.explain.record.sites import Site
 from gradclinic.explain.record.weak import WeakMap
-from gradclinic.graph.nodes import walk
+from gradclinic.graph.nodes import leaves_among, walk
 
 if TYPE_CHECKING:
     from gradclinic.explain.record.recorder import Recorder
@@ -271,4 +271,4 @@ class Ddp(Listener):
 def _leaves_behind(outputs: list[Tensor]) -> set[int]:
     """The ids of the leaves that a backward from these outputs would reach."""
     nodes = walk(output.grad_fn for output in outputs)
-    return {id(node.variable) for node in nodes if type(node) is _torch.Accumulator}
+    return set(map(id, leaves_among(nodes)))

@@ -39,7 +39,6 @@ class Snapshot:
     view: View
     values: Tensor | None = None  # None until something threatens them
     change: Op | None = None  # the call since which the memory differs from them, or may differ
-    foreign: bool = False  # the memory belongs to NumPy or the like, whose writes cannot be seen
 
 
 @dataclass(slots=True)
@@ -91,8 +90,7 @@ class Snapshots(Listener):
     def take_foreign(self, storage: Storage) -> None:
         """Copy at once what has been saved from memory that someone else can write to unseen."""
         self._recorder.saved.file()
-        for snapshot in self._take(storage, (Need.SLOT,)):
-            snapshot.foreign = True
+        self._take(storage, (Need.SLOT,))
 
     def resize_storage(self, resize: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """FSDP frees the memory under its saved weights, and fills it again before backward reads it."""

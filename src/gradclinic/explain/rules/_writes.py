@@ -3,14 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-from gradclinic import _torch
 from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.events import Backward, Op
 from gradclinic.explain.record.memory import storage_of
 from gradclinic.explain.record.names import Names
 from gradclinic.explain.record.nodes import site_of_node
 from gradclinic.explain.wording import doer
-from gradclinic.graph.nodes import walk
+from gradclinic.graph.nodes import leaves_among, walk
 
 _SIGNS = {"add_": "+", "sub_": "-", "mul_": "*", "div_": "/"}
 
@@ -60,8 +59,7 @@ def _is_side_branch(node: Any, backward: Backward, model: str) -> bool:
     names = Names()
 
     def all_belong_to_model(nodes: Iterable[Any]) -> bool:
-        leaves = [each.variable for each in nodes if type(each) is _torch.Accumulator]
-        leaf_names = [names.memory(storage_of(leaf))[0] or "" for leaf in leaves]
+        leaf_names = [names.memory(storage_of(leaf))[0] or "" for leaf in leaves_among(nodes)]
         return all(name.startswith(f"{model}.") for name in leaf_names)
 
     return all_belong_to_model(walk([node])) and not all_belong_to_model(backward.nodes)

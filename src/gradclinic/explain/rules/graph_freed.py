@@ -23,7 +23,7 @@ from gradclinic.explain.record.memory import storage_of
 from gradclinic.explain.record.nodes import origin_of, site_of_node
 from gradclinic.explain.rules._rule import Rule
 from gradclinic.explain.wording import cause_spans, doer, shows, span
-from gradclinic.graph.nodes import walk
+from gradclinic.graph.nodes import leaves_among, walk
 
 
 class GraphFreed(Rule):
@@ -69,7 +69,7 @@ class GraphFreed(Rule):
                 "If the gradient is part of the loss, pass `create_graph=True` to `autograd.grad`. "
                 "If it is only looked at, pass `retain_graph=True`."
             )
-        leaves = [each.variable for each in walk([node]) if type(each) is _torch.Accumulator]
+        leaves = leaves_among(walk([node]))
         writes = [self.recorder.saved.last_write(storage_of(leaf)) for leaf in leaves]
         if any(write and write.op.tick > first.op.tick for write in writes):
             return (
