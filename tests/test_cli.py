@@ -49,10 +49,14 @@ def causes(report):
     return [span["line"] for span in report["findings"][0]["spans"] if span["role"] == "cause"]
 
 
+def watched(**counts):
+    return {"processes": 1, "backward_calls": 0, "steps": 0, "left_out": []} | counts
+
+
 def test_the_stored_report_has_its_documented_form(capsys):
     status, report = explain(TWICE)
     error, (finding,) = report.pop("error"), report.pop("findings")
-    assert (status, report) == (1, {"notes": []})
+    assert (status, report) == (1, {"notes": [], "watched": watched(backward_calls=2)})
     assert list(error) == ["type", "message"] and error["type"] == "RuntimeError"
     assert error["message"].startswith("Trying to backward through the graph a second time")
     assert "exp" in finding.pop("message") and finding.pop("fix")
@@ -61,7 +65,7 @@ def test_the_stored_report_has_its_documented_form(capsys):
     assert [(span["role"], span["line"]) for span in spans] == [("origin", 2), ("cause", 3), ("failure", 4)]
     assert spans[1] == {
         "role": "cause", "file": "train.py", "line": 3, "label": "freed here",
-        "source": "y.backward()", "function": "<module>",
+        "source": "y.backward()", "function": "<module>", "cell": None,
     }  # fmt: skip
     printed = capsys.readouterr().err
     assert printed.index("Traceback") < printed.index("> train.py:3") and printed.count("Fix:") == 1
@@ -69,7 +73,7 @@ def test_the_stored_report_has_its_documented_form(capsys):
 
 
 def test_a_clean_script_exits_with_0_and_keeps_stdout_to_itself(capsys):
-    assert explain("print('done')") == (0, {"error": None, "findings": [], "notes": []})
+    assert explain("print('done')") == (0, {"error": None, "findings": [], "notes": [], "watched": watched()})
     assert capsys.readouterr().out == "done\n"
 
 
@@ -176,7 +180,7 @@ def test_ranks_get_their_arguments_and_a_main_may_drop_its_wrapper(capsys):
     source = "def main():\n" + "".join(f"    {line}\n" for line in body.splitlines()) + "main()\n"
     assert explain(source, "--ranks", "3", arguments=["-x"]) == (
         0,
-        {"error": None, "findings": [], "notes": []},
+        {"error": None, "findings": [], "notes": [], "watched": watched(processes=3)},
     )
     assert sorted(capsys.readouterr().out.splitlines()) == [f"{rank} __main__ ['-x']" for rank in range(3)]
 
@@ -194,7 +198,7 @@ def test_a_mismatch_says_what_each_rank_waited_in(monkeypatch, source):
     status, report = explain(source, "--ranks", "3")
     finding = report["findings"][0]
     assert (status, finding["kind"], finding["ranks"]) == (1, "collective_mismatch", [0, 1, 2])
-    assert causes(report) == [6, 7]
+    assert causes(report) == [5, 6]
     assert [(s["line"], s["label"][:16]) for s in finding["spans"] if s["role"] == "failure"] == [
         (6, "rank 0 waited in"),
         (7, "rank 1 waited in"),

@@ -59,7 +59,11 @@ def test_the_readme_lists_every_page():
 def test_the_manual_names_all_that_explain_patches():
     recorder = Recorder()
     rows = patches.table(recorder) + patches.module_class_table(recorder, object)
-    names = {name for _, name, _ in rows} - {*_torch.COLLECTIVES, "__call__"}  # these are given in words
+    names = {name for _, name, _ in rows} - {
+        *_torch.COLLECTIVES,
+        "__call__",
+        _torch.KERNEL,
+    }  # these are given in words
     text = (ROOT / "docs/explain.md").read_text().partition("## How it works")[2]
     assert [name for name in names if f"{name}`" not in text] == []
 

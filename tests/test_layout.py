@@ -11,7 +11,9 @@ from gradclinic.explain.rules import all_rules
 PACKAGE = Path(__file__).parents[1] / "src/gradclinic"
 NOT_TORCHS = {
     *("_asdict", "_config", "_exit", "_getframe", "_registry", "_replace"),  # Python's own
-    *("_run_exitfuncs", "_showwarnmsg", "_shutdown"),
+    *("_run_exitfuncs", "_showwarnmsg", "_shutdown", "_bootstrap", "_target", "_current_frames"),
+    "_run_module_as_main",
+    "_sync_ddp",  # Lightning's, which tests/frameworks checks
     *("_as", "_like"),  # the endings of public names
 }
 NOT_TORCHS_PREFIXES = ("_repr_", "_render_", "_gradclinic")  # IPython's, and ours
@@ -57,7 +59,9 @@ def test_imports_point_one_way(part, uses):
     [
         ("record", set()),
         ("group", {"record", "findings", "report", "wording"}),
-        ("rules", {"record", "group", "findings", "wording"}),
+        ("rules", {"record", "group", "findings", "wording", "source", "frameworks"}),
+        ("source", {"record"}),
+        ("frameworks", {"record", "source"}),
         ("wording", {"record", "findings"}),
         ("render", {"findings"}),
         ("report", {"findings", "render"}),
@@ -68,7 +72,9 @@ def test_inside_explain_data_goes_one_way(part, may_use):
 
 
 def test_no_rule_imports_another():
-    assert imported_from("gradclinic.explain.rules", "explain/rules") == {"_rule", "_writes"}
+    assert imported_from("gradclinic.explain.rules", "explain/rules").isdisjoint(
+        rule.kind for rule in all_rules()
+    )
 
 
 def test_only_its_own_file_names_a_kind():

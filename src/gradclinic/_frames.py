@@ -15,15 +15,18 @@ OWN_FOLDER = os.path.dirname(__file__) + os.sep
 # Code that has no file: Python's frozen modules, what `exec` and dataclasses generate, and torch.fx graphs.
 _GENERATED = ("<frozen ", "<string>", "<eval_with_key>")
 _LIBRARY_FOLDER_NAMES = ("site-packages", "dist-packages", "torchinductor_")
+_LAUNCHERS = ("torch", "accelerate", "lightning", "deepspeed", "pytest", "unittest", "gradclinic")
 _CELL = re.compile(r"<ipython-input-.*>|<.*cell.*>|.*[/\\]ipykernel_\d+[/\\]\d+\.py")
+_NOTEBOOK_CELL = re.compile(r"(.*\.ipynb):cell_(\d+)")
 
 _claimed: set[str] = set()
+_claimed_folders: list[str] = []
 
 
 @functools.lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
     """Whether the user wrote this file, as opposed to Python, an installed package or gradclinic."""
-    if file in _claimed:
+    if file in _claimed or file.startswith(tuple(_claimed_folders)):
         return True
     if file.startswith(_GENERATED) or file.startswith(_library_folders()):
         return False
@@ -35,10 +38,38 @@ def is_cell_name(file: str) -> bool:
     return _CELL.fullmatch(file) is not None
 
 
+def cell_file(notebook: str, number: int) -> str:
+    """The file name under which `gradclinic explain` runs a cell of a notebook."""
+    return f"{notebook}:cell_{number}"
+
+
+def split_cell_file(file: str) -> tuple[str, int | None]:
+    """The notebook and the cell's number; for any other file, itself and None."""
+    match = _NOTEBOOK_CELL.fullmatch(file)
+    return (match[1], int(match[2])) if match else (file, None)
+
+
+def is_loader_worker(process: object) -> bool:
+    """Whether this `multiprocessing.Process` is a worker of a DataLoader."""
+    module = getattr(getattr(process, "_target", None), "__module__", None) or ""
+    return module.startswith(("torch.utils.data.", "torchdata."))
+
+
 def claim(file: str) -> None:
     """Count a file as the user's wherever it is installed, because it is the one that they asked about."""
     if not file.startswith(OWN_FOLDER) and not is_users(file):
         _claimed.add(file)
+        is_users.cache_clear()
+
+
+def claim_package(module: str) -> None:
+    """The same for the package that a module lies in, unless it only launches the user's script."""
+    package = module.partition(".")[0]
+    spec = None if package in _LAUNCHERS else importlib.util.find_spec(package)
+    if spec is not None and spec.origin and not spec.submodule_search_locations:
+        claim(spec.origin)
+    elif spec is not None:
+        _claimed_folders.extend(os.path.join(folder, "") for folder in spec.submodule_search_locations or ())
         is_users.cache_clear()
 
 

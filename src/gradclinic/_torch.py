@@ -162,12 +162,36 @@ MAKE_VARIABLE = (type(torch.autograd.Variable), "__call__")
 MAKE_PARAMETER = (type(nn.Parameter), "__call__")
 MAKE_REPLICA = (nn.Module, "_replicate_for_data_parallel")
 BROADCAST_MANY = (torch.distributed, "_broadcast_coalesced")
+SET_DEFAULT_GROUP = (torch.distributed.distributed_c10d, "_update_default_pg")
+KERNEL = "_op"  # what an operator of `torch.ops` calls
 
 COLLECTIVES = [
     name
     for name in vars(torch.distributed.ProcessGroup)
     if re.match("_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|(monitored_)?barrier)", name)
 ]
+
+
+def functional_collectives() -> list[Any]:
+    """The operators that DTensors communicate with. They reach the process group from C++."""
+    names = ["all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor"]
+    names += [f"{name}_coalesced" for name in names] + ["all_to_all_single", "broadcast"]
+    return [getattr(torch.ops._c10d_functional, name) for name in names]
+
+
+def group_named(group: Any) -> Any:
+    """The process group that the last argument of such an operator stands for."""
+    resolve: Any = torch._C._distributed_c10d._resolve_process_group
+    return resolve(group) if isinstance(group, str) else group
+
+
+def meeting_place(group: Any) -> str:
+    """The port or the file through which the ranks of a group found each other."""
+    store = torch.distributed.distributed_c10d._get_process_group_store(group)
+    while isinstance(store, torch.distributed.PrefixStore):
+        store = store.underlying_store
+    return str(getattr(store, "port", None) or getattr(store, "path", ""))
+
 
 # explain: calls into torch.
 
@@ -468,3 +492,13 @@ def scatter_using(split: Callable[..., Any]) -> Callable[..., Any]:
 def gather_using(join: Callable[..., Any]) -> Callable[..., Any]:
     """torch's `gather`, joining each tensor's parts with `join(device, dim, *parts)`."""
     return _rebound(scatter_gather.gather, Gather=types.SimpleNamespace(apply=join))
+
+
+def recomputed_attributes(module: torch.nn.Module) -> dict[str, str]:
+    """The attributes that a hook of `torch.nn.utils` computes anew before each call, and the hook's kind."""
+    found = {}
+    for hook in module._forward_pre_hooks.values():
+        kind = type(hook).__module__.removeprefix("torch.nn.utils.")
+        if kind in ("weight_norm", "spectral_norm", "prune"):
+            found[getattr(hook, "_tensor_name", None) or getattr(hook, "name", "")] = kind
+    return found

@@ -1,16 +1,20 @@
-"""Run a script in this process as `python script.py` would. Nothing here imports torch."""
+"""Run a program in this process as `python script.py` or `python -m` would. Nothing here imports torch."""
 
+import atexit
 import builtins
 import importlib.util
+import multiprocessing
 import os
+import runpy
 import sys
+import threading
 import types
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from gradclinic._frames import claim
+from gradclinic._frames import claim, claim_package
 
 
 def compile_script(script: str) -> types.CodeType:
@@ -31,6 +35,44 @@ def run(script: str, arguments: Sequence[str], rank: int = 0) -> None:
         sys.path[:1] = [os.path.dirname(os.path.realpath(script))]
     claim(code.co_filename)
     exec(code, vars(module))
+
+
+def check_module(name: str) -> None:
+    """Raise ValueError if `python -m` would not find this name's first part. Nothing is imported."""
+    package = name.partition(".")[0]
+    is_here = package and not sys.flags.safe_path and PathFinder.find_spec(package, [os.getcwd()])
+    if not package.strip() or os.sep in name or not (is_here or importlib.util.find_spec(package)):
+        raise ValueError(f"no module named {name!r}; -m takes a name such as package.train")
+
+
+def run_module(name: str, arguments: Sequence[str], rank: int = 0) -> None:
+    """Set the interpreter up for the module, and run it with the function that `python -m` itself calls."""
+    sys.modules["__main__"], sys.argv[:] = types.ModuleType("__main__"), ["-m", *arguments]
+    vars(sys.modules["__main__"]).update(__builtins__=builtins, __annotations__={})
+    if not sys.flags.safe_path:
+        sys.path[:1] = [os.getcwd()]
+    claim_package(name)
+    runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+
+
+class Leftovers:
+    """The threads and processes that a program starts from now on, and that Python waits for at its exit."""
+
+    def __init__(self) -> None:
+        self._before = self._running()
+
+    def _running(self) -> set[Any]:
+        running: list[Any] = [*threading.enumerate(), *multiprocessing.active_children()]
+        return {each for each in running if not each.daemon}
+
+    def wait_for_threads(self) -> None:
+        if self._running() - self._before:
+            threading._shutdown()  # type: ignore[attr-defined]
+
+    def wait_for_all(self) -> None:
+        self.wait_for_threads()
+        if self._running() - self._before:
+            atexit._run_exitfuncs()  # one of them is that of `multiprocessing`
 
 
 class BeforeHardExit:

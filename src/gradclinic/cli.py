@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from gradclinic.command import explain_script
 
     script, *arguments = args.script[1:] if args.script[0] == "--" else args.script
-    return explain_script(script, arguments, ranks=args.ranks, timeout=args.timeout, json_path=args.json)
+    return explain_script(script, arguments, args.ranks, args.timeout, args.json, is_module=args.module)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,13 +38,14 @@ def _parser() -> argparse.ArgumentParser:
 
     explain = commands.add_parser(
         "explain",
-        help="run a script and name the line behind its failure",
-        usage="%(prog)s [-h] [--ranks N] [--timeout S] [--json OUT] SCRIPT [ARGS ...]",
+        help="run a script, a module or a notebook, and name the line behind its failure",
+        usage="%(prog)s [--ranks N] [--timeout S] [--json OUT] (SCRIPT | NOTEBOOK | -m MODULE) [ARGS ...]",
         epilog="Exit status: 0 clean, 1 the script failed or there is a finding, 2 wrong call.",
     )
     explain.add_argument("--ranks", type=_count, metavar="N", help="start N ranks, as torchrun would")
     explain.add_argument("--timeout", type=_seconds, metavar="S", help="stop the ranks after S seconds")
     explain.add_argument("--json", type=Path, metavar="OUT", help="also write the report to this file")
+    explain.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m would")
     explain.add_argument("script", nargs=argparse.PARSER, metavar="SCRIPT", help="and its own arguments")
     return parser
 

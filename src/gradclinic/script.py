@@ -35,7 +35,7 @@ def recorded(fn: Callable[[int], Any], is_script: bool = False) -> Callable[[int
 
 
 def _run_recorded(fn: Callable[[int], Any], is_script: bool, rank: int) -> Any:
-    session = Session(send=post)
+    session = Session(send=post, whole_run=is_script)
 
     def send_report(status: int) -> int:
         session.__exit__(SystemExit, SystemExit(status), None)

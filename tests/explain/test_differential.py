@@ -36,6 +36,11 @@ def noticed(seed, tool):
     return output.getvalue().splitlines() + warned, report
 
 
+def other_notes(report):
+    """Some habits catch torch's errors, which earns a note."""
+    return [note for note in report.notes if "the program caught it" not in note]
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_each_piece_runs_to_its_end_when_it_is_alone(capsys):
     for work in HABITS["WORK"]:
@@ -49,7 +54,7 @@ def test_in_a_block(seed):
     plain, _ = noticed(seed, contextlib.nullcontext)
     recorded, report = noticed(seed, gradclinic.explain)
     assert recorded == plain
-    assert (report.findings, report.notes) == ([], [])
+    assert (report.findings, other_notes(report)) == ([], [])
 
 
 def test_on_ranks(tmp_path):
@@ -64,7 +69,7 @@ def test_on_ranks(tmp_path):
     once = printed()
     report = explain_ranks(play, backend="gloo")
     assert len(once) == 2 and printed() == [text * 2 for text in once]
-    assert (report.error, report.findings, report.notes) == (None, [], [])
+    assert (report.error, report.findings, other_notes(report)) == (None, [], [])
 
 
 def without_pids(text):

@@ -3,6 +3,7 @@
 A program marks its own answer. `# cause` and `# origin` stand on the lines that must play those roles, and no
 unmarked line may be accused. The docstring holds words that the report must contain. A program that takes
 `rank` runs on two real ranks. The programs in `healthy*.py` look suspicious and must get no finding.
+Only a program whose docstring holds `Note: ` may get a note.
 """
 
 import inspect
@@ -65,7 +66,9 @@ def test_the_report_names_the_marked_lines_or_stays_silent(kind, program):
     on_ranks = "rank" in inspect.signature(program).parameters
     report = explain_ranks(program, timeout=20) if on_ranks else run_here(program)
 
-    assert not report.notes, report
+    assert bool(report.notes) == ("Note: " in (program.__doc__ or "")), report
+    for words in filter(None, (program.__doc__ or "").split(" ... ")):
+        assert words in repr(report)
     if "broadcast_between" in program.__name__ and torch.__version__ < "2.13":
         kind = "inplace_modified" if report.error else kind  # older releases move the buffers' versions
     if kind.startswith("healthy"):
@@ -81,5 +84,3 @@ def test_the_report_names_the_marked_lines_or_stays_silent(kind, program):
     causes = [span for span in finding.spans if span.role == "cause"]
     assert len(causes) <= 2
     assert all("cause" in roles(linecache.getline(span.file, span.line)) for span in causes), report
-    for words in filter(None, (program.__doc__ or "").split(" ... ")):
-        assert words in repr(report)

@@ -6,7 +6,10 @@ record/         what happened, as typed facts; it knows no kind of fault
 rules/          one file for each kind of fault
 group/          collects and lines up the records of several processes
 session, panel  one block: start the recorder, ask the rules, fill the report
-across_ranks    the same for the records of all ranks
+answers, thread_errors      keep a diagnosis until its error ends the run or a thread
+across_ranks    one report from the records of all ranks
+processes, across_processes     the same for a script and the processes that it starts
+source, frameworks      the user's source around a line; how frameworks spell torch's switches
 findings, wording, report, render       the result, its words and its look
 """
 

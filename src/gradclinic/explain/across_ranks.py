@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from gradclinic.explain.findings import UNKNOWN, Finding
+from gradclinic.explain.findings import UNKNOWN, Finding, Watched
 from gradclinic.explain.group import endings
 from gradclinic.explain.group.logs import Ending, Group, Logs
 from gradclinic.explain.panel import switched_off
@@ -32,18 +32,20 @@ def join(logs: Logs, ending: Ending | None) -> Report:
         answers = (ask(rule, rule.explain_group, group) for rule in rules.values())
         answer = _own_answer(reports[ending.rank], ending) or next(filter(None, answers), None)
         findings.append(answer or endings.describe(group, ending))
+    # A rank's "unknown" is mostly the echo of another's failure.
+    skipped = {UNKNOWN, *(kind for kind, rule in rules.items() if rule.group_decides)}
     for rank, report in enumerate(reports):
-        # A rank's "unknown" is mostly the echo of another's failure.
-        findings += [replace(found, ranks=(rank,)) for found in report.findings if found.kind != UNKNOWN]
+        findings += [replace(found, ranks=(rank,)) for found in report.findings if found.kind not in skipped]
     for rule in rules.values():
         findings += ask(rule, rule.conclude_group, group) or []
 
-    findings = _merged(findings)
+    findings = merged(findings)
     for index, finding in enumerate(findings):
         if owner := rules.get(finding.kind):
             findings[index] = ask(owner, owner.in_group, finding, group) or finding
     findings.sort(key=lambda finding: finding.kind == UNKNOWN)
-    return Report(ending.error if ending else None, findings, list(dict.fromkeys(notes)))
+    watched = sum(map(group.watched, range(len(logs))), Watched())
+    return Report(ending.error if ending else None, findings, list(dict.fromkeys(notes)), watched=watched)
 
 
 def _own_answer(report: Report, ending: Ending) -> Finding | None:
@@ -53,7 +55,7 @@ def _own_answer(report: Report, ending: Ending) -> Finding | None:
     return replace(report.findings[0], ranks=(ending.rank,))
 
 
-def _merged(findings: list[Finding]) -> list[Finding]:
+def merged(findings: list[Finding]) -> list[Finding]:
     """The same finding from several ranks, once."""
     ranks: dict[Finding, set[int]] = defaultdict(set)
     for finding in findings:

@@ -18,6 +18,7 @@ class Span:
     label: str
     source: str = ""
     function: str = ""
+    cell: int | None = None  # if the file is a notebook; the line then counts within that cell
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,24 @@ class Error:
 
     type: str
     message: str
+
+
+@dataclass(frozen=True)
+class Watched:
+    """How much a report rests on. The counts are sums over the processes."""
+
+    processes: int = 0
+    backward_calls: int = 0
+    steps: int = 0
+    left_out: tuple[str, ...] = ()  # the parts of the program that were not watched
+
+    def __add__(self, other: "Watched") -> "Watched":
+        return Watched(
+            self.processes + other.processes,
+            self.backward_calls + other.backward_calls,
+            self.steps + other.steps,
+            tuple(dict.fromkeys(self.left_out + other.left_out)),
+        )
 
 
 def message_of(error: BaseException) -> str:

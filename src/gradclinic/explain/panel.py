@@ -2,31 +2,26 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from gradclinic.explain.findings import Finding, message_of
+from gradclinic.explain.answers import Answers, wrapped_errors
+from gradclinic.explain.findings import Finding
 from gradclinic.explain.group.logs import Evidence
-from gradclinic.explain.record.events import Backward, Call, Listener, next_tick
+from gradclinic.explain.record import sites
+from gradclinic.explain.record.events import Backward, Call, Listener, Op
 from gradclinic.explain.record.recorder import Recorder, raise_if_from_signal
+from gradclinic.explain.record.reducer import Forward, Reducer
 from gradclinic.explain.rules import Rule, all_rules
-
-
-class _Answer(NamedTuple):
-    """The finding for the latest error that torch raised. The error itself would keep its frames alive."""
-
-    message: str
-    finding: Finding
-    tick: int
+from gradclinic.explain.wording import cannot_tell
 
 
 class Panel(Listener):
     """Asks the rules about each error as torch raises it, while the graph can still be read."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, answers: Answers) -> None:
         self.notes: list[str] = []
-        self._recorder = recorder
+        self._recorder, self._answers = recorder, answers
         self._rules: list[Rule] = []
-        self._latest: _Answer | None = None
         for kind in all_rules():
             try:
                 rule = kind(recorder)
@@ -35,30 +30,37 @@ class Panel(Listener):
                 continue
             self._rules.append(rule)
             recorder.listen(rule, on_fault=functools.partial(self._switch_off, rule))
-        recorder.listen(self, on_fault=recorder.note_own_fault)
 
     def dismiss(self) -> None:
-        for listener in (*self._rules, self):
-            self._recorder.stop_listening(listener)
+        for rule in self._rules:
+            self._recorder.stop_listening(rule)
 
     def call_failed(self, call: Call, error: RuntimeError) -> None:
-        self._diagnose(error, call.tick, lambda rule: rule.explain_call(call, error))
+        self._diagnose(error, call.op, lambda rule: rule.explain_call(call, error))
 
     def backward_failed(self, backward: Backward, error: BaseException) -> None:
         if isinstance(error, RuntimeError):
-            self._diagnose(error, backward.run.op.tick, lambda rule: rule.explain_backward(backward, error))
+            self._diagnose(error, backward.run.op, lambda rule: rule.explain_backward(backward, error))
 
-    def _diagnose(self, error: RuntimeError, began: int, question: Callable[[Rule], Finding | None]) -> None:
+    def ddp_forward_failed(self, reducer: Reducer, forward: Forward, error: RuntimeError) -> None:
+        self._diagnose(error, forward.op, lambda rule: rule.explain_ddp_forward(reducer, forward, error))
+
+    def _diagnose(self, error: RuntimeError, op: Op, question: Callable[[Rule], Finding | None]) -> None:
         # An error passes up through outer calls, such as a checkpoint. The innermost answer stands.
-        if self._latest and self._latest.tick > began and self._latest.message in message_of(error):
-            return
-        if finding := next(filter(None, self._ask(question)), None):
-            self._latest = _Answer(message_of(error), finding, next_tick())
+        if not self._answers.has_one_since(op.tick, error):
+            self._answers.add(error, op.site, next(filter(None, self._ask(question)), None))
 
     def explain(self, error: BaseException) -> Finding | None:
-        """Why this error is leaving the block. One that DataParallel raises again quotes the first."""
-        if self._latest and self._latest.message in message_of(error):
-            return self._latest.finding
+        """Why this error is leaving the block or a thread. An exit or an interrupt needs no diagnosis."""
+        errors = [each for each in wrapped_errors(error) if isinstance(each, Exception)]
+        for each in errors:
+            if finding := self._answers.take(each) or self._ask_about(each):
+                return finding
+        if not errors:
+            return None
+        return cannot_tell(f"this {type(errors[0]).__name__}", sites.raised_at(errors[0].__traceback__))
+
+    def _ask_about(self, error: BaseException) -> Finding | None:
         return next(filter(None, self._ask(lambda rule: rule.explain_error(error))), None)
 
     def conclude(self) -> list[Finding]:

@@ -7,9 +7,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from gradclinic._frames import is_cell_name
-from gradclinic.explain.findings import Finding, Span
-
-CLEAN = "explain: nothing raised, and no silent fault was seen."
+from gradclinic.explain.findings import Error, Finding, Span, Watched
 
 _SOURCE_WIDTH = 64
 
@@ -22,15 +20,39 @@ _PART = "box-sizing:border-box;max-width:100%;padding-right:12px"
 _CODE = "font-family:monospace;background:none;color:inherit;padding:0;white-space:pre-wrap"
 
 
-def text(findings: Sequence[Finding], notes: Sequence[str], cell: str | None) -> str:
+def text(findings: Sequence[Finding], remarks: Sequence[str], cell: str | None) -> str:
     """`cell` is the file name that stands for "this cell"."""
-    blocks = [_finding_text(finding, cell) for finding in findings] or [CLEAN]
-    return "\n\n".join(blocks + [f"Note: {note}" for note in notes])
+    return "\n\n".join([*(_finding_text(finding, cell) for finding in findings), "\n".join(remarks)]).rstrip()
 
 
-def html(findings: Sequence[Finding], notes: Sequence[str], cell: str | None) -> str:
-    blocks = [_finding_html(finding, cell) for finding in findings] or [f"<p>{CLEAN}</p>"]
-    return "\n".join(blocks + [f'<p style="{_WRAP}">Note: {_prose(note)}</p>' for note in notes])
+def html(findings: Sequence[Finding], remarks: Sequence[str], cell: str | None) -> str:
+    blocks = [_finding_html(finding, cell) for finding in findings]
+    return "\n".join(blocks + [f'<div style="{_WRAP}">{_prose(remark)}</div>' for remark in remarks])
+
+
+def verdict(error: Error | None, watched: Watched, has_notes: bool) -> str:
+    """The first line of a report that has no finding."""
+    ending = "the run came to its end" if has_notes else "nothing raised"  # a note may tell of a caught error
+    if error is not None:
+        ending = f"the run ended with {error.type}"
+    if not watched.backward_calls:
+        return f"explain: {ending}, but no backward was seen, so there was nothing to judge."
+    return f"explain: {ending}, and no silent fault was seen."
+
+
+def extent(watched: Watched) -> str:
+    """The last line of every report."""
+    counts = [
+        _counted(watched.processes, "process", "processes"),
+        _counted(watched.backward_calls, "backward call", "backward calls"),
+        _counted(watched.steps, "optimizer step", "optimizer steps"),
+    ]
+    line = f"Watched: {counts[0]}, {counts[1]} and {counts[2]}{' in all' if watched.processes > 1 else ''}."
+    return f"{line} Not watched: {'; '.join(watched.left_out)}." if watched.left_out else line
+
+
+def _counted(count: int, one: str, several: str) -> str:
+    return f"{count:,} {one if count == 1 else several}"
 
 
 def _place(span: Span, cell: str | None) -> str:
@@ -44,7 +66,7 @@ def _place(span: Span, cell: str | None) -> str:
         path = path.relative_to(Path.cwd()) if path.is_absolute() else path
     except (ValueError, OSError):  # it lies elsewhere, or the working folder is gone
         path = Path(*path.parts[-2:])
-    return f"{path}:{span.line}"
+    return f"{path}, cell {span.cell}, line {span.line}" if span.cell else f"{path}:{span.line}"
 
 
 def _rows(finding: Finding, cell: str | None) -> list[tuple[str, str, Span]]:

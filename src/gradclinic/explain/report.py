@@ -4,8 +4,9 @@ import json
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from gradclinic._frames import split_cell_file
 from gradclinic.explain import render
-from gradclinic.explain.findings import Error, Finding, Span
+from gradclinic.explain.findings import Error, Finding, Span, Watched
 
 
 @dataclass
@@ -16,13 +17,16 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what the recorder could not see
     cell: str | None = field(default=None, compare=False)  # the file name that stands for "this cell"
+    watched: Watched = field(default_factory=Watched)
 
     def relative_to(self, folder: Path) -> "Report":
-        """The same report, with the files under `folder` named from there."""
+        """The same report, with the files under `folder` named from there, and notebooks' cells by number."""
 
         def moved(span: Span) -> Span:
-            path = Path(span.file)
-            return replace(span, file=str(path.relative_to(folder))) if path.is_relative_to(folder) else span
+            file, cell = split_cell_file(span.file)
+            path = Path(file)
+            file = str(path.relative_to(folder)) if path.is_relative_to(folder) else file
+            return replace(span, file=file, cell=cell or span.cell)
 
         findings = [replace(finding, spans=tuple(map(moved, finding.spans))) for finding in self.findings]
         return replace(self, findings=findings)
@@ -32,7 +36,13 @@ class Report:
         return json.dumps(stored, indent=2) + "\n"
 
     def __repr__(self) -> str:
-        return render.text(self.findings, self.notes, self.cell)
+        return render.text(self.findings, self._remarks(), self.cell)
 
     def _repr_html_(self) -> str:
-        return render.html(self.findings, self.notes, self.cell)
+        return render.html(self.findings, self._remarks(), self.cell)
+
+    def _remarks(self) -> list[str]:
+        """What follows the findings, or stands in their place."""
+        verdict = [] if self.findings else [render.verdict(self.error, self.watched, bool(self.notes))]
+        extent = [render.extent(self.watched)] if self.watched.processes else []
+        return [*verdict, *(f"Note: {note}" for note in self.notes), *extent]

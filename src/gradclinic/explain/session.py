@@ -3,36 +3,59 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
 from gradclinic._frames import claim, is_cell_name
-from gradclinic.explain.findings import UNKNOWN, Error, Finding, message_of
+from gradclinic.explain.answers import Answers
+from gradclinic.explain.findings import UNKNOWN, Error, Finding, Watched, message_of
 from gradclinic.explain.panel import Panel
 from gradclinic.explain.record import detours, sites
+from gradclinic.explain.record.events import Listener
 from gradclinic.explain.record.recorder import Recorder
+from gradclinic.explain.record.tally import Tally
 from gradclinic.explain.report import Report
-from gradclinic.explain.wording import cannot_tell
+from gradclinic.explain.thread_errors import ThreadErrors
 
 
 class Session:
     """What `explain()` returns. Blocks that overlap share the recorder, and each has its own rules."""
 
-    def __init__(self, send: Callable[[Any], None] | None = None, add_note: bool = True) -> None:
-        """With `send`, this is one rank of a run whose records are joined, and reported, elsewhere."""
+    def __init__(
+        self,
+        send: Callable[[Any], None] | None = None,
+        add_note: bool = True,
+        whole_run: bool = False,
+        follows_processes: bool = False,
+    ) -> None:
+        """With `send`, this is one process of a run whose records are joined, and reported, elsewhere."""
         self.report = Report()
         self._send, self._add_note = send, add_note and send is None
+        self._whole_run, self._follows_processes = whole_run, follows_processes
 
     def __enter__(self) -> Report:
         caller = sys._getframe(1)
         claim(caller.f_code.co_filename)
         self.report.cell = running_cell(caller)
         self._thread = threading.get_ident()
-        self._recorder = Recorder.open_block()
-        self._recorder.send = self._send or self._recorder.send
-        self._panel = Panel(self._recorder)
+        recorder = self._recorder = Recorder.open_block()
+        recorder.send = self._send or recorder.send
+        recorder.whole_run |= self._whole_run
+        recorder.follows_processes |= self._follows_processes
+
+        self._answers, self._tally = Answers(self._send), Tally()
+        self._panel = Panel(recorder, self._answers)
+        self._thread_errors = ThreadErrors(self._panel)
+        self._listeners: list[Listener] = []
+        for listener in (self._panel, self._tally, self._thread_errors):
+            self.listen(listener)
         return self.report
+
+    def listen(self, listener: Listener) -> None:
+        """Have a listener hear of this block until it ends."""
+        self._listeners.append(listener)
+        self._recorder.listen(listener, on_fault=self._recorder.note_own_fault)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         failed = error is not None and not (isinstance(error, SystemExit) and error.code in (0, None))
@@ -44,6 +67,8 @@ class Session:
             self._recorder.observe(self._send_report)
         finally:
             self._panel.dismiss()
+            for listener in self._listeners:
+                self._recorder.stop_listening(listener)
             self._recorder.close_block(self._thread)
         if error is not None:
             detours.clean_traceback(error)
@@ -54,19 +79,32 @@ class Session:
         """Add a sentence to the report about something that differed from a plain run."""
         self._recorder.note(text)
 
+    def leave_out(self, what: str) -> None:
+        """Name in the report a part of the program that was not watched."""
+        self._recorder.tell(Listener.not_watched, what)
+
     def _fill_report(self, error: BaseException | None) -> None:
         findings = self.report.findings
-        if isinstance(error, Exception):  # an exit or an interrupt needs no diagnosis
-            answer = next(filter(None, map(self._panel.explain, _chain(error))), None)
-            failure = sites.raised_at(error.__traceback__)
-            findings.append(answer or cannot_tell(f"this {type(error).__name__}", failure))
-        known = set(map(_causes, findings))
-        findings += [finding for finding in self._panel.conclude() if _causes(finding) not in known]
+        if error is not None and (answer := self._panel.explain(error)):
+            findings.append(answer)
+        later = []
+        for thread_error, answer in self._thread_errors.uncollected():
+            self.report.error = self.report.error or thread_error
+            later.append(answer)
+        for finding in later + self._panel.conclude():
+            if _causes(finding) not in map(_causes, findings):
+                findings.append(finding)
         findings.sort(key=lambda finding: finding.kind == UNKNOWN)
 
     def _send_report(self) -> None:
         evidence = self._panel.evidence() if self._send else []
-        self.report.notes = self._recorder.notes + self._panel.notes
+        tally, left_out = self._tally, list(self._tally.left_out)
+        if self._thread in self._recorder.threads.busy_for():
+            left_out.append("the rest of a thread that was still running")
+        if self._recorder.collectives.has_peers and not self._send:
+            left_out.append("the other ranks")
+        self.report.watched = Watched(1, tally.backward_calls, tally.steps, tuple(left_out))
+        self.report.notes = self._recorder.notes + self._panel.notes + self._answers.notes()
         if self._send:
             for record in (*evidence, self.report):
                 self._send(record)
@@ -81,15 +119,6 @@ def running_cell(frame: Any) -> str | None:
 def _causes(finding: Finding) -> tuple[Any, ...]:
     """What makes two findings one fault: their kind, and the lines that they accuse."""
     return finding.kind, *((span.file, span.line) for span in finding.spans if span.role == "cause")
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """An error, and those that it was raised from."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__
 
 
 def _add_note(error: BaseException, note: str) -> None:

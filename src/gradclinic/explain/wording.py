@@ -20,8 +20,11 @@ def span(role: Role, site: Site | None, label: str) -> Spans:
     """The span for a site, as a tuple to add to others; empty where the site is not known."""
     if site is None:
         return ()
-    source = linecache.getline(site.file, site.line).strip()
-    return (Span(role, site.file, site.line, label, source, site.function),)
+    return (Span(role, site.file, site.line, label, source_of(site), site.function),)
+
+
+def source_of(site: Site) -> str:
+    return linecache.getline(site.file, site.line).strip()
 
 
 def cause_spans(site: Site | None, label: str, *others: Site | None) -> Spans:
@@ -69,3 +72,7 @@ def cannot_tell(what: str, failure: Site | None) -> Finding:
     """Say plainly that an error is none that any rule explains."""
     fix = "Read the traceback. `explain` knows only failures of autograd, DDP and DataParallel."
     return Finding(UNKNOWN, f"cannot tell what caused {what}", fix, span("failure", failure, "raised here"))
+
+
+def sentence(words: str) -> str:
+    return f"{words[0].upper()}{words[1:]}."

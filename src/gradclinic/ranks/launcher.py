@@ -32,6 +32,8 @@ _SAVE_SECONDS = 10.0  # after a failure, for background work such as a checkpoin
 _SCRIPT_EXIT_SECONDS = 1.0  # a finished script exits, as under torchrun, so that no peer waits for ever
 _QUIET_SECONDS = 15.0  # without a post, before `give_up` is asked
 
+launches = 0  # by this process, so far
+
 
 def run_ranks(
     fn: Callable[[int], T], ranks: int = 2, timeout: float | None = 60, *, backend: str | None = None
@@ -80,6 +82,8 @@ def launch(
     job = Job(
         function, ranks, backend, join_group, environment, os.getcwd(), surroundings.search_path(), sys.argv
     )
+    global launches
+    launches += 1
     echo = Echo(labelled=join_group)
     show = limited(on_output or echo) if join_group else on_output or echo
     watch = _Watch(job, timeout or math.inf, show, on_tick or (lambda: None), give_up)

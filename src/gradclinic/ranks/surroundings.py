@@ -16,7 +16,8 @@ SERVER_ONLY = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 def environment() -> dict[str, str]:
     """The environment that ranks start from."""
-    return {**_DEFAULTS, **os.environ}
+    # Under `gradclinic explain` this variable would have the server record itself, and all that it forks.
+    return {name: value for name, value in (_DEFAULTS | os.environ).items() if name != "GRADCLINIC_RECORDS"}
 
 
 def torch_settings() -> dict[str, str]:

@@ -3,6 +3,9 @@ import contextlib
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 
@@ -29,14 +32,14 @@ class _TwoHeads(nn.Module):
 
 def barrier_on_one_rank(rank):
     """rank 0 ran barrier"""
-    if rank == 0:
+    if rank == 0:  # cause
         dist.barrier()  # cause
 
 
 def an_extra_barrier_pairs_with_the_last_one(rank):
-    if rank == 0:
+    if rank == 0:  # cause
         dist.barrier()  # cause
-    dist.barrier()  # cause
+    dist.barrier()
 
 
 def barriers_on_different_lines_long_before(rank):
@@ -45,7 +48,7 @@ def barriers_on_different_lines_long_before(rank):
     else:
         dist.barrier()
     dist.all_reduce(torch.ones(1))
-    if rank == 1:
+    if rank == 1:  # cause
         dist.all_reduce(torch.ones(1))  # cause
 
 
@@ -61,32 +64,32 @@ def ragged_all_gather(rank):
 
 def different_order(rank):
     small, large = torch.ones(2), torch.ones(200)
-    if rank == 0:
+    if rank == 0:  # cause
         dist.all_reduce(small)  # cause
-    dist.all_reduce(large)  # cause
+    dist.all_reduce(large)
     if rank == 1:
         dist.all_reduce(small)
 
 
 def objects_gathered_on_one_rank(rank):
     """all_gather_object"""
-    if rank == 0:
+    if rank == 0:  # cause
         dist.all_gather_object([None, None], {"accuracy": 1})  # cause
 
 
 def broadcast_only_by_the_receiver(rank):
     def share(value):
-        dist.broadcast(value, 0)  # cause
+        dist.broadcast(value, 0)
 
-    if rank == 1:
+    if rank == 1:  # cause
         share(torch.ones(1))  # cause
 
 
 def one_rank_stops_early(rank):
-    """model.join()"""
+    """skip or stop together"""
     model = DDP(_mlp())
     for step in range(5):
-        if rank == 1 and step == 3:
+        if rank == 1 and step == 3:  # cause
             break
         model(_batch()).sum().backward()  # cause
 
@@ -95,29 +98,30 @@ def one_rank_skips_a_bad_batch(rank):
     model = DDP(_mlp())
     for step in range(4):
         loss = model(_batch()).sum()
-        if not (rank == 1 and step == 2):
+        if not (rank == 1 and step == 2):  # cause
             loss.backward()  # cause
-        dist.all_reduce(loss.detach())  # cause
+        dist.all_reduce(loss.detach())
 
 
 def one_batch_against_two(rank):
     model = DDP(_mlp())
-    for _ in range(1 + rank):
+    for _ in range(1 + rank):  # cause
         loss = model(_batch()).sum()  # cause
         loss.backward()
 
 
 def evaluation_through_the_wrapper_on_one_rank(rank):
-    """model.module"""
+    """call `.module`"""
     model = DDP(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
     for _ in range(2):
         model(_batch()).sum().backward()
-    if rank == 0:
+    if rank == 0:  # cause
         with torch.no_grad():
             model.eval()(_batch())  # cause
 
 
 def no_sync_on_one_rank(rank):
+    """without averaging"""
     model = DDP(_mlp())
     with model.no_sync() if rank else contextlib.nullcontext():
         model(_batch()).sum().backward()  # cause
@@ -131,7 +135,7 @@ def different_models(rank):
 def in_a_group_of_its_own(rank):
     group = dist.new_group([0, 1])
     dist.barrier()
-    if rank == 0:
+    if rank == 0:  # cause
         dist.all_reduce(torch.ones(1), group=group)  # cause
 
 
@@ -140,7 +144,7 @@ def after_a_join(rank):
     with model.join():
         for _ in range(2 + rank):
             model(_batch()).sum().backward()
-    if rank == 1:
+    if rank == 1:  # cause
         dist.barrier()  # cause
 
 
@@ -152,6 +156,44 @@ def each_rank_names_itself_the_source(rank):
 def waiting_in_different_groups(rank):
     """equally often"""
     group = dist.new_group([0, 1])
-    for _ in range(1 + rank):
+    for _ in range(1 + rank):  # cause
         dist.all_reduce(torch.ones(1), group=group)  # cause
-    dist.barrier()  # cause
+    dist.barrier()
+
+
+def uneven_shards_and_a_last_barrier(rank):
+    """same number of batches. Or loop inside"""
+    model = DDP(_mlp())
+    optimizer = _sgd(model)
+    shard = torch.randn(24 - 6 * dist.get_rank(), 4)
+    for batch in shard.split(6):  # cause
+        model(batch).sum().backward()  # cause
+        optimizer.step()
+    if dist.is_initialized():
+        dist.barrier()
+
+
+def a_bad_batch_is_skipped_with_continue(rank):
+    model = DDP(_mlp())
+    values = [1.0, 1.0, float("nan") if rank else 1.0, 1.0]
+    for value in values:
+        loss = model(_batch()).sum() * value
+        if loss.isnan():  # cause
+            continue
+        loss.backward()  # cause
+    dist.barrier()
+
+
+def a_sharded_tensor_gathered_on_one_rank(rank):
+    """`full_tensor` makes a collective"""
+    sharded = distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)])
+    if rank == 0:  # cause
+        sharded.full_tensor()  # cause
+    dist.barrier()
+
+
+def a_sharded_model_run_on_one_rank(rank):
+    model = fully_shard(_mlp(), mesh=init_device_mesh("cpu", (2,)))
+    if rank == 0:  # cause
+        model(_batch())  # cause
+    dist.barrier()

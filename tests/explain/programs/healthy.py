@@ -201,6 +201,7 @@ def backward_in_two_stages():
 
 
 def an_error_that_is_handled():
+    """Note: torch raised an error in `loss.backward()`, and the program caught it"""
     loss = _mlp()(_batch()).sum()
     loss.backward()
     try:

@@ -326,3 +326,40 @@ def gradients_from_autograd_grad_averaged_by_hand(rank):
             if not step % 2:
                 dist.all_reduce(parameter.grad)
         _sgd(model).step()
+
+
+def fast_weights_loaded_for_one_forward(rank):
+    model = DDP(_mlp())
+    optimizer = _sgd(model)
+    for _ in range(3):
+        start = copy.deepcopy(model.module.state_dict())
+        _train(model.module, _sgd(model), 2)
+        optimizer.zero_grad()
+        model(_batch()).mean().backward()
+        model.module.load_state_dict(start)
+        optimizer.step()
+
+
+def each_rank_adapts_and_puts_the_weights_back(rank):
+    model = DDP(_mlp())
+    _train(model, _sgd(model))
+    start = copy.deepcopy(model.module.state_dict())
+    _train(model.module, _sgd(model))
+    model.module.load_state_dict(start)
+
+
+def each_rank_is_a_group_of_its_own(rank):
+    model = DDP(_mlp(), process_group=dist.new_subgroups(1)[0])
+    _train(model, _sgd(model))
+
+
+def a_long_run_with_a_schedule_and_clipping(rank):
+    model = DDP(_mlp())
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=330)
+    for _ in range(330):
+        optimizer.zero_grad()
+        model(_batch()).pow(2).mean().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        scheduler.step()

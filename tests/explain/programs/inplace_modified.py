@@ -13,7 +13,7 @@ def _batch():
 
 
 def sigmoid_output_scaled():
-    """a = a * b"""
+    """`y = y * 2`"""
     y = _mlp()(_batch()).sigmoid()  # origin
     y *= 2  # cause
     y.sum().backward()
@@ -40,7 +40,7 @@ def softmax_masked_afterwards():
 
 
 def boolean_index_assignment():
-    """`a = a.clone()` before this line"""
+    """`y = y.clone()` before this line"""
     y = _mlp(4)(_batch()).exp()  # origin
     y[y > 1] = 1  # cause
     y.sum().backward()
@@ -54,7 +54,7 @@ def written_through_a_view_of_a_view():
 
 
 def states_written_into_one_buffer():
-    """torch.stack"""
+    """`states = states.clone()`"""
     cell, states = nn.Linear(4, 4), torch.zeros(40, 6, 4)
     for t in range(1, 40):
         state = cell(states[t - 1])  # origin

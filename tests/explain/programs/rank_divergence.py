@@ -144,9 +144,9 @@ def an_extra_step_on_one_rank(rank):
 
 
 def loaded_on_one_rank_after_wrapping(rank):
-    """although their gradients were averaged"""
+    """written by hand"""
     model = DDP(_mlp())
-    if rank == 0:
+    if rank == 0:  # cause
         model.module.load_state_dict(_mlp().state_dict())  # cause
     optimizer = _sgd(model)
     for _ in range(3):
@@ -160,9 +160,9 @@ def learning_rate_lowered_on_one_rank(rank):
     for step in range(20):
         optimizer.zero_grad()
         model(_batch()).mean().backward()
-        optimizer.step()  # cause
-        if rank == 0 and step == 9:
-            optimizer.param_groups[0]["lr"] /= 10
+        optimizer.step()
+        if rank == 0 and step == 9:  # cause
+            optimizer.param_groups[0]["lr"] /= 10  # cause
 
 
 def gradients_from_autograd_grad(rank):
@@ -186,3 +186,90 @@ def head_replaced_after_wrapping(rank):
     model.module.head = nn.Linear(4, 1)
     model(_batch()).sum().backward()  # cause
     _sgd(model).step()
+
+
+def a_step_skipped_long_ago(rank):
+    """rank 1 skipped a step"""
+    model = DDP(_mlp())
+    optimizer = _sgd(model)
+    losses = [3.0 if (rank, step) == (1, 300) else 1.0 for step in range(400)]
+    for loss in losses:
+        optimizer.zero_grad()
+        (model(_batch()) - 1).pow(2).mean().backward()
+        if loss < 2:  # cause
+            optimizer.step()  # cause
+
+
+def the_last_step_skipped(rank):
+    """rank 0 skipped a step"""
+    model = DDP(_mlp())
+    optimizer = _sgd(model)
+    for step in range(3):
+        model(_batch()).mean().backward()
+        if step + 1 - rank > 2:  # cause
+            continue
+        optimizer.step()  # cause
+
+
+def scheduler_fed_each_ranks_own_metric(rank):
+    """`lr` was 0.1 on rank 0 and 0.01 on rank 1"""
+    model = DDP(_mlp())
+    optimizer = _sgd(model)
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+    for step in range(4):
+        model(_batch()).mean().backward()
+        optimizer.step()
+        scheduler.step(step if rank else -step)  # cause
+
+
+def scheduler_stepped_on_one_rank(rank):
+    """Step the scheduler on every rank"""
+    model = DDP(_mlp())
+    optimizer = _sgd(model)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    for _ in range(3):
+        model(_batch()).mean().backward()
+        optimizer.step()
+        if rank == 0:  # cause
+            scheduler.step()  # cause
+
+
+def noise_added_to_the_averaged_gradients(rank):
+    """changed by hand after"""
+    model = DDP(_mlp())
+    for _ in range(3):
+        model.zero_grad()
+        model(_batch()).mean().backward()
+        for parameter in model.parameters():
+            parameter.grad += torch.randn_like(parameter)  # cause
+        _sgd(model).step()
+
+
+def a_line_search_on_each_ranks_own_loss(rank):
+    """closure's loss"""
+    model, x = DDP(_mlp()), _batch()
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=1, max_eval=3, line_search_fn="strong_wolfe")
+
+    def closure():
+        optimizer.zero_grad()
+        loss = (5 * model(x) - 1).pow(2).mean()
+        loss.backward()
+        return loss  # cause
+
+    optimizer.step(closure)
+
+
+def momentum_left_unequal_by_join(rank):
+    """different state"""
+    model = DDP(_mlp())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+    def train(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            model(_batch()).mean().backward()
+            optimizer.step()  # cause
+
+    with model.join():
+        train(2 + 2 * rank)
+    train(3)

@@ -22,6 +22,7 @@ def keys_of_another_model():
 
 
 def after_an_autograd_error_that_was_handled():
+    """Note: torch raised an error"""
     y = torch.ones(2, requires_grad=True).exp().sum()
     y.backward()
     try:

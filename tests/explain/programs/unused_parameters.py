@@ -26,7 +26,7 @@ class _TwoHeads(nn.Module):
 
 
 def layer_never_called(rank):
-    """`right.weight` and `right.bias` got no gradient ... Remove them"""
+    """`right.weight` and `right.bias` got no gradient ... remove them"""
     model = DDP(_TwoHeads())
     for _ in range(2):
         model(_batch()).sum().backward()

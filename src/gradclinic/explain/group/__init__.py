@@ -3,4 +3,6 @@
 logs        each rank's records, and where their collectives stop matching
 endings     what to say of a rank that ended with no diagnosis
 torchrun    carry the records through the store of the user's own torchrun
+folder      carry them through files, for the processes that a script starts
+lookout     in such a process: hangs, and the failures that the script would not survive
 """

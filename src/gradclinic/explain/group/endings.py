@@ -22,6 +22,9 @@ def describe(group: Group, ending: Ending) -> Finding:
     """A finding that accuses nobody."""
     if ending.error.type == "timeout":
         return _out_of_time(group, ending)
+    if ending.vanished:
+        message = f"{named_ranks(ending.vanished)} {ending.error.message}, as by a crash or a signal"
+        return Finding(UNKNOWN, message, _WORDS["aborted"][1], ranks=ending.vanished)
     report = group.report(ending.rank)
     own = [finding for finding in report.findings if finding.kind == UNKNOWN] if report else []
     return replace(own[0] if own else _cut_short(group, ending), ranks=(ending.rank,))

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import zip_longest
 from typing import Any, NamedTuple, TypeVar
 
-from gradclinic.explain.findings import Error
+from gradclinic.explain.findings import Error, Finding, Watched
 from gradclinic.explain.record.collectives import Collective
 from gradclinic.explain.record.reducer import Shortfall, Unfinished
 from gradclinic.explain.record.sites import Site
@@ -20,6 +20,13 @@ Turn = dict[int, Collective | None]  # what each rank of a process group entered
 
 _COMMUNICATION = re.compile(r"gloo|NCCL|timed out|Connection (closed|reset)|monitoredBarrier", re.IGNORECASE)
 
+QUIET_SECONDS = 15.0  # without a collective, after which a rank looks for proof of a hang
+SETTLE_SECONDS = 2.0  # after a failure, for the other ranks to reach their own end
+
+
+class Terminated(BaseException):
+    """torchrun stopped this rank, as it does when another has failed."""
+
 
 @dataclass(frozen=True)
 class Ending:
@@ -29,6 +36,7 @@ class Ending:
     error: Error
     hang: bool = False  # it was stopped while it waited, and neither raised nor crashed
     standing: Sequence[Site | None] = ()
+    vanished: tuple[int, ...] = ()  # the ranks that left no report, where nobody saw which went first
 
 
 class Evidence(NamedTuple):
@@ -36,6 +44,13 @@ class Evidence(NamedTuple):
 
     kind: str
     data: Any
+
+
+class Diagnosis(NamedTuple):
+    """Sent as soon as an error is explained, since another process may be the one to raise it."""
+
+    message: str
+    finding: Finding
 
 
 class Parting(NamedTuple):
@@ -64,6 +79,12 @@ class Group:
     def finished(self, rank: int) -> bool:
         report = self.report(rank)
         return report is not None and report.error is None
+
+    def watched(self, rank: int) -> Watched:
+        if report := self.report(rank):
+            return report.watched
+        last = [entry.how for entry in self.sent(rank, Collective)[-1:]]
+        return Watched(1, last[0].backward_calls, last[0].steps) if last else Watched(1)
 
     def standing(self, rank: int) -> Site | None:
         """The line at which the rank raised or was stopped."""
@@ -116,6 +137,15 @@ class Group:
                 return True
         return bool(absent) and absent <= ended | waiting
 
+    def first_real_error(self) -> tuple[int, Error] | None:
+        """The lowest rank whose error is no mere echo of another rank's, and that error."""
+        for rank in range(len(self.logs)):
+            report = self.report(rank)
+            error = report.error if report else None
+            if error and error.type != Terminated.__name__ and not is_communication(error):
+                return rank, error
+        return None
+
     # What the failure had to do with the other ranks.
 
     @property
@@ -136,7 +166,7 @@ class Group:
     @property
     def crashed_out_of_step(self) -> bool:
         """Whether the failed rank died with no exception, while the ranks' collectives did not match."""
-        if self.ending is None or self.ending.hang:
+        if self.ending is None or self.ending.hang or self.ending.vanished:
             return False
         report = self.report(self.ending.rank)
         return bool(self.partings) and not (report and report.error and report.findings)

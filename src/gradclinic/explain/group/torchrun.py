@@ -16,11 +16,16 @@ from typing import Any
 import torch.distributed as dist
 
 from gradclinic.explain.findings import Error
-from gradclinic.explain.group.logs import Ending, Group, Logs, is_communication, proves_hang
+from gradclinic.explain.group.logs import (
+    QUIET_SECONDS,
+    SETTLE_SECONDS,
+    Ending,
+    Group,
+    Logs,
+    Terminated,
+    proves_hang,
+)
 from gradclinic.explain.report import Report
-
-QUIET_SECONDS = 15.0  # without a collective, after which a rank looks for proof of a hang
-_SETTLE_SECONDS = 2.0  # after a failure, for the other ranks to reach their own end
 
 
 class Torchrun:
@@ -60,11 +65,11 @@ class Torchrun:
             last = ended == self._size and self._first_to("publish")
             return self._publish(self._logs(), None) if last else 0
         if self._first_to("publish"):
-            deadline = time.monotonic() + _SETTLE_SECONDS
+            deadline = time.monotonic() + SETTLE_SECONDS
             while self._store.add("ended", 0) < self._size and time.monotonic() < deadline:
                 time.sleep(0.05)
             logs = self._logs()
-            rank, error = _first_real_error(Group(logs)) or (self._rank, own.error)
+            rank, error = Group(logs).first_real_error() or (self._rank, own.error)
             self._publish(logs, Ending(rank, error, hang=error.type == Terminated.__name__))
         return 1
 
@@ -91,23 +96,9 @@ class Torchrun:
         return logs
 
 
-def _first_real_error(group: Group) -> tuple[int, Error] | None:
-    """The lowest rank whose error is no mere echo of another rank's, and that error."""
-    for rank in range(len(group.logs)):
-        report = group.report(rank)
-        error = report.error if report else None
-        if error and error.type != Terminated.__name__ and not is_communication(error):
-            return rank, error
-    return None
-
-
 def _on_sigterm(handler: Any) -> None:
     if threading.current_thread() is threading.main_thread():  # no other may set one
         signal.signal(signal.SIGTERM, handler)
-
-
-class Terminated(BaseException):
-    """torchrun stopped this rank, as it does when another has failed."""
 
 
 def _terminated(*_: object) -> None:

@@ -9,6 +9,7 @@ snapshots, checkpoints      the values of saved tensors, where a write may move 
 cuts                        where a tensor lost its graph
 reducer, collectives        DDP's reducer, and what each rank waits in
 averaging                   which updates used gradients that DDP never averaged
+histories                   what was done to the wrapped weights, to compare between ranks
 attributes                  assignments that land on a replica or on a wrapper
 sites, names                the user's lines, and the user's names for things
 effects, memory, weak       what torch's functions do; a tensor's memory; maps that keep nothing alive

@@ -9,9 +9,8 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from gradclinic.explain.record import memory
@@ -20,7 +19,7 @@ from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.events import Backward, Call, Listener, Op, Write
 from gradclinic.explain.record.memory import Storage, View
 from gradclinic.explain.record.names import Names
-from gradclinic.explain.record.reducer import Forward, Reducer
+from gradclinic.explain.record.reducer import Reducer
 from gradclinic.explain.record.sites import Site
 from gradclinic.explain.record.weak import WeakMap
 
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
     from gradclinic.explain.record.recorder import Recorder
 
 OUTSIDE = -1  # in place of a wrapper's index, for a parameter that is in no wrapped module
-_BROADCASTS = (Effect.MODEL_BROADCAST, Effect.BUFFER_BROADCAST)
 
 
 class Name(NamedTuple):
@@ -44,6 +42,7 @@ class Gap(Enum):
     NO_SYNC = auto()
     BYPASS = auto()  # the forward went round the wrapper
     LATE = auto()  # the averaging for this forward was over
+    IN_FORWARD = auto()  # backward ran before the wrapped forward had returned
     AUTOGRAD_GRAD = auto()
     UNKNOWN_TO_DDP = auto()
 
@@ -56,16 +55,7 @@ class Local(NamedTuple):
     backward: Site | None
     step: Site | None = None  # the update that used it
     by_optimizer: bool = False
-
-
-class Sample(NamedTuple):
-    """A weight as an averaged forward began, when it is the same on every rank of a healthy group."""
-
-    norm: Any  # a tensor until it is sent, so that nothing waits for a GPU
-    last_write: Site | None
-
-
-Samples = dict[tuple[int, int], dict[Name, Sample]]  # by the wrapper, and the reductions that it had made
+    modules: tuple[str, ...] = ()  # the libraries that made the wrapper
 
 
 @dataclass(eq=False)
@@ -83,6 +73,10 @@ class _Weight:
     stepped: Local | None = None  # the first update from a local gradient
     stepped_at: int = 0  # the tick of the latest such update
     norm: Tensor | None = None  # after that
+    start: Tensor | None = None  # its norm before the first
+
+    def measure(self) -> Tensor | None:
+        return memory.norm(memory.values_at(self.storage(), self.view))
 
 
 class Averaging(Listener):
@@ -92,11 +86,10 @@ class Averaging(Listener):
         self._weights: WeakMap[Storage, dict[int, _Weight]] = WeakMap()
         self._gradients: WeakMap[Storage, dict[int, _Weight]] = WeakMap()
         self._stepped: set[_Weight] = set()  # these outlive their parameters
-        self._by_hand: set[Name] = set()  # the weights that the user's own collectives keep in step
+        self.by_hand: set[Name] = set()  # the weights that the user's own collectives keep in step
         self._exchanged = 0  # elements in the user's largest collective since the last backward began
         self._running: list[list[Tensor]] = []  # the parameters of each backward that is under way
         self._moving: _Weight | None = None  # while its `.data` is being assigned
-        self._samples: Samples = {}
 
     def local_updates(self, since: int) -> list[tuple[Name, Local, float, float]]:
         """Each weight updated from a local gradient: the first such update, and its first and last norm."""
@@ -104,19 +97,17 @@ class Averaging(Listener):
             (weight.name, weight.stepped, weight.first_norm, weight.norm.item())
             for weight in sorted(self._stepped, key=lambda weight: weight.name)
             if weight.stepped and weight.norm is not None
-            if weight.stepped_at > since and weight.name not in self._by_hand
+            if weight.stepped_at > since and weight.name not in self.by_hand
         ]
 
-    def samples(self) -> Samples:
-        """The first sample of each wrapper's weights and its last few."""
-        return {
-            turn: {
-                name: Sample(each.norm.item(), each.last_write)
-                for name, each in sample.items()
-                if name not in self._by_hand
-            }
-            for turn, sample in self._samples.items()
-        }
+    def is_aside(self, parameter: Tensor) -> bool:
+        """Whether a weight has been moved by hand on a local gradient, and may yet be moved back."""
+        weight = self._find(parameter)
+        return bool(weight and weight.stepped and not weight.stepped.by_optimizer)
+
+    def was_stepped_locally(self, parameter: Tensor) -> bool:
+        weight = self._find(parameter)
+        return bool(weight and weight.stepped)
 
     # Gradients.
 
@@ -135,7 +126,10 @@ class Averaging(Listener):
             if not backward.run.accumulates:
                 weight.offered = Local(Gap.AUTOGRAD_GRAD, None, backward.run.op.site)
             elif not (reducer and reducer.armed):
-                weight.local = self._why_local(reducer, backward, backward.uses_of(node), weight.averaged)
+                local = self._why_local(reducer, backward, backward.uses_of(node), weight.averaged)
+                weight.local = local._replace(modules=reducer.built.route.modules if reducer else ())
+            if weight.start is None and (weight.local or weight.offered):
+                weight.start = weight.measure()
 
     def _why_local(
         self, reducer: Reducer | None, backward: Backward, uses: list[Op], averaged: bool
@@ -146,6 +140,8 @@ class Averaging(Listener):
         # A reentrant checkpoint runs its ops again, outside any forward, so go by where it was called.
         ops = [backward.run.op] if backward.run.nested else uses
         forward = next(filter(None, map(reducer.forward_of, ops)), None)
+        if forward and forward is reducer.running:
+            return Local(Gap.IN_FORWARD, None, here)
         if forward:
             return Local(Gap.LATE, None, here) if forward.syncs else Local(Gap.NO_SYNC, forward.op.site, here)
         return Local(
@@ -212,37 +208,24 @@ class Averaging(Listener):
         by_optimizer = op.effect is Effect.STEP
         is_loading_or_a_layers_own = op.effect is Effect.COPY or op.layer is not None
         if self._exchanged >= weight.size and not by_optimizer:
-            self._by_hand.add(weight.name)
+            self.by_hand.add(weight.name)
         elif weight.local and not is_loading_or_a_layers_own:
             if weight.name == Name(OUTSIDE, ""):
                 name, _ = Names().memory(weight.storage())
                 weight.name = Name(OUTSIDE, name or f"a parameter of shape {list(weight.view[2])}")
             weight.stepped = weight.stepped or weight.local._replace(step=op.site, by_optimizer=by_optimizer)
-            weight.stepped_at, weight.norm = op.tick, _norm(memory.values_at(weight.storage(), weight.view))
+            weight.stepped_at, weight.norm = op.tick, weight.measure()
             self._stepped.add(weight)
         elif weight.averaged and weight.stepped and not (by_optimizer or weight.stepped.by_optimizer):
             # Sharpness-aware training steps aside on a local gradient, averages there, and steps back.
             weight.stepped = None
-        weight.local, weight.offered, weight.averaged = None, None, False
-
-    # Samples.
-
-    def after_ddp_forward(self, reducer: Reducer, forward: Forward, module: nn.Module) -> None:
-        turn = reducer.reductions
-        is_due = turn < 256 or turn % 64 == 0
-        if not (self._recorder.send and forward.has_grad and forward.syncs and is_due):
-            return
-        sample = self._samples[reducer.index, turn] = {}
-        for name, parameter in module.named_parameters():
-            weight = self._find(parameter)
-            has_stepped_aside = weight and weight.stepped and not weight.stepped.by_optimizer
-            norm = _norm(memory.values_of(parameter)) if id(parameter) in reducer.names else None
-            if norm is not None and not has_stepped_aside:
-                write = self._recorder.saved.last_write(memory.storage_of(parameter))
-                site = write.op.site if write and write.op.effect not in _BROADCASTS else None
-                sample[Name(reducer.index, name)] = Sample(norm, site)
-        for old in [key for key in self._samples if key[0] == reducer.index][1:-3]:
-            del self._samples[old]
+        elif op.effect is Effect.COPY and weight.stepped and bool(weight.measure() == weight.start):
+            weight.stepped = None  # put back as it was, as after the inner loop of meta-learning
+        if weight.stepped is None:
+            weight.start = None
+        weight.local, weight.averaged = None, False
+        if op.effect is not Effect.COPY:
+            weight.offered = None
 
     # The files.
 
@@ -252,7 +235,7 @@ class Averaging(Listener):
 
     def _add(self, parameter: Tensor) -> _Weight | None:
         place = memory.locate(parameter)
-        norm = _norm(memory.values_of(parameter))
+        norm = memory.norm_of(parameter)
         if place is None or norm is None:
             return None
         name = self._name_in_a_wrapper(parameter)
@@ -279,9 +262,3 @@ class Averaging(Listener):
         storage = memory.storage_of(parameter.grad) if weight and parameter.grad is not None else None
         if weight and storage is not None:
             self._gradients.setdefault(storage, {})[id(parameter)] = weight
-
-
-def _norm(values: Tensor | None) -> Tensor | None:
-    if values is None:
-        return None
-    return torch.linalg.vector_norm(values, dtype=torch.complex128 if values.is_complex() else torch.float64)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -63,7 +64,7 @@ class Passes:
         if checkpoint is None:
             op = Op(name, Effect.BACKWARD, sites.here(sys._getframe(1)), next_tick())
         else:
-            op = Op(checkpoint.name, Effect.BACKWARD, checkpoint.site, next_tick())
+            op = replace(checkpoint, effect=Effect.BACKWARD, tick=next_tick())
         if outer is None:
             self.site = op.site
         run = Pass(op, request.accumulates, frees=not request.retain_graph, nested=outer is not None)

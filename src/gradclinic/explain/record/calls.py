@@ -108,6 +108,7 @@ class Calls(TorchFunctionMode):
     def _begin_function(self, function: type, args: Any, kwargs: Any, frame: FrameType) -> Call:
         if _torch.is_compiled_region(function):
             self._recorder.note("code under torch.compile is seen as one op; run without it to see inside.")
+            self._recorder.tell(Listener.not_watched, "the inside of compiled code")
         if _torch.is_reentrant_checkpoint(function):
             call = self.new_call("checkpoint", Effect.CHECKPOINT, args, kwargs, frame)
         else:

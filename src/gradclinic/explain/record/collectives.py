@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import sys
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from enum import Enum
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,11 +15,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from gradclinic import _torch
 from gradclinic.explain.record import sites
 from gradclinic.explain.record.effects import Effect
-from gradclinic.explain.record.events import Call
+from gradclinic.explain.record.events import Call, Listener
 from gradclinic.explain.record.memory import tensors_in
-from gradclinic.explain.record.sites import Site
+from gradclinic.explain.record.sites import Route, Site
 
 if TYPE_CHECKING:
     from gradclinic.explain.record.recorder import Recorder
@@ -32,7 +36,29 @@ class DdpTask(Enum):
     AVERAGE = "DDP's gradient all-reduce"
 
 
-class Collective(NamedTuple):
+class Member(NamedTuple):
+    """This process has become a rank."""
+
+    rank: int
+    size: int
+    meeting_place: str  # the same for all ranks of one job
+
+
+class Circumstances(NamedTuple):
+    """How a rank came to a collective."""
+
+    stack: tuple[Site, ...] = ()
+    route: Route = Route()
+    number: int = 0  # how many collectives it had entered in this group before
+    backward_calls: int = 0  # so far; a rank that crashes sends no other count
+    steps: int = 0
+    in_line_search: bool = False  # inside a closure that its optimizer may call any number of times
+    keeps_state: bool = False  # an optimizer does
+    files: tuple[str, ...] = ()  # the user's, if a framework made the collective
+
+
+@dataclass(frozen=True)
+class Collective:
     """What a rank is about to wait in. Ranks that agree have the same `signature` at the same turn."""
 
     group: tuple[str, tuple[int, ...]]  # its name and its ranks
@@ -40,6 +66,7 @@ class Collective(NamedTuple):
     signature: tuple[Any, ...]
     site: Site | None
     task: DdpTask | None = None
+    how: Circumstances = field(default=Circumstances(), compare=False)
 
 
 class Collectives:
@@ -47,7 +74,20 @@ class Collectives:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._open_joins = 0
+        self.has_peers = False  # it has entered a collective with other ranks
+        self.open_joins = 0
+        self._entered: Counter[Any] = Counter()  # by group
+        self._in_functional: set[int] = set()  # by thread
+
+    def set_default_group(self, set_group: Callable[..., None], args: Any, kwargs: Any) -> None:
+        """Around the last step of `init_process_group`."""
+        set_group(*args, **kwargs)
+        self._recorder.observe(self._note_member)
+
+    def _note_member(self) -> None:
+        group = dist.group.WORLD
+        if self._recorder.send and group is not None and group.size() > 1:
+            self._recorder.send(Member(group.rank(), group.size(), _torch.meeting_place(group)))
 
     def note_for_ddp(self, group: Any, task: DdpTask, details: Any, site: Site | None) -> None:
         self._send(group, task.value, (task, details), site, task)
@@ -60,10 +100,25 @@ class Collectives:
         site: Site | None,
         task: DdpTask | None = None,
     ) -> None:
+        recorder, frame = self._recorder, sys._getframe(1)
+        self.has_peers = self.has_peers or group.size() > 1
         # Inside Join the ranks differ on purpose, and answer each other from C++.
-        if self._recorder.send and not self._open_joins:
-            members = (group.group_name, tuple(dist.get_process_group_ranks(group)))
-            self._recorder.send(Collective(members, name, signature, site, task))
+        if not recorder.send or self.open_joins or group.size() < 2:
+            return
+        members = (group.group_name, tuple(dist.get_process_group_ranks(group)))
+        route = sites.route(frame)
+        how = Circumstances(
+            sites.stack(frame),
+            route,
+            self._entered[members],
+            recorder.tally.backward_calls,
+            recorder.tally.steps,
+            recorder.steps.in_line_search(),
+            recorder.steps.keep_state,
+            tuple(sites.files_seen) if route.asker and task is None else (),
+        )
+        self._entered[members] += 1
+        recorder.send(Collective(members, name, signature, site, task, how))
 
     def run(self, method: str, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Around one of the collective methods of a process group."""
@@ -77,6 +132,25 @@ class Collectives:
         call.targets = tensors_in(arguments[:1])
         self._send(group, name, _signature(method, arguments), call.op.site)
         return self._recorder.calls.announce(call)
+
+    def run_functional(self, op: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Around an operator with which DTensors communicate."""
+        thread = threading.get_ident()
+        if thread in self._in_functional:  # a mode has passed the call on, and it has come round again
+            return run(*args, **kwargs)
+        self._recorder.observe(self._begin_functional, op.__name__, args, sys._getframe(1))
+        self._in_functional.add(thread)
+        try:
+            return run(*args, **kwargs)
+        finally:
+            self._in_functional.discard(thread)
+
+    def _begin_functional(self, name: str, args: Any, frame: FrameType) -> None:
+        call = self._recorder.calls.new_call(name, Effect.COLLECTIVE, args, {}, frame)
+        sizes = () if name == "all_to_all_single" else _sizes(tensors_in(args[:1]))
+        root = args[1] if name == "broadcast" else None
+        self._send(_torch.group_named(args[-1]), name, (name, sizes, root), call.op.site)
+        self._recorder.calls.announce(call)
 
     def broadcast_for_ddp(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Around the function with which DDP sends rank 0's weights or buffers to the others."""
@@ -95,14 +169,15 @@ class Collectives:
         return self._recorder.calls.announce(call)
 
     def enter_join(self, enter: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._open_joins += 1
+        self._recorder.tell(Listener.not_watched, "the collectives inside `join()`")
+        self.open_joins += 1
         return enter(*args, **kwargs)
 
     def exit_join(self, leave: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
             return leave(*args, **kwargs)
         finally:
-            self._open_joins = max(self._open_joins - 1, 0)  # it may have been entered before recording began
+            self.open_joins = max(self.open_joins - 1, 0)  # it may have been entered before recording began
 
 
 def _outermost_function(frame: FrameType, module: str) -> str | None:

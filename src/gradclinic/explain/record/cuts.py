@@ -63,6 +63,7 @@ class Cut(NamedTuple):
     effect_site: Site | None = None
     by_decorator: bool = False  # if so, `effect_site` is the call of the decorated function
     tick: int = 0
+    modules: tuple[str, ...] = ()  # the libraries that froze the weight or made the checkpoint
 
 
 class _ThreadState(threading.local):
@@ -139,7 +140,10 @@ class Cuts(Listener):
         elif call.effect is Effect.DETACH_IN_PLACE and call.inputs[0].requires_grad:
             self._mark(call.inputs[0], (Cut(Reason.DETACHED, call.op.site, call.name),))
         elif call.effect is Effect.SET_REQUIRES_GRAD and call.inputs[0].requires_grad:
-            self._mark(call.inputs[0], (Cut(Reason.FROZEN, call.op.site),))
+            self._mark(
+                call.inputs[0],
+                (Cut(Reason.FROZEN, call.op.site, tick=call.tick, modules=sites.route(call.frame).modules),),
+            )
 
     def _switch(self, call: Call) -> None:
         switches = self._thread.switches
@@ -230,9 +234,10 @@ class Cuts(Listener):
         cut_earlier = bool(inherited) and inherited[0].reason is Reason.SWITCHED_OFF
         if not used_weights or cut_earlier:
             return inherited
-        return (
-            Cut(Reason.CHECKPOINT if call.effect is Effect.CHECKPOINT else Reason.FUNCTION, call.op.site),
-        )
+        if call.effect is not Effect.CHECKPOINT:
+            return (Cut(Reason.FUNCTION, call.op.site),)
+        modules = () if call.op.layer is None else sites.route(call.frame).modules
+        return (Cut(Reason.CHECKPOINT, call.op.site, modules=modules),)
 
     def _note_escape(self, call: Call) -> None:
         """Remember a value that leaves torch, in case a new tensor is made from it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -66,6 +66,9 @@ class Listener:
     def before_step(self, step: Step) -> None:
         """An optimizer's `step` has been called. Its closure, if it has one, has yet to run."""
 
+    def after_closure(self, step: Step, closure: Callable[[], Any]) -> None:
+        """The closure of one of torch's own optimizers has returned."""
+
     def after_step(self, step: Step) -> None:
         """An optimizer's `step` has returned."""
 
@@ -78,11 +81,20 @@ class Listener:
     def after_ddp_forward(self, reducer: Reducer, forward: Forward, module: nn.Module) -> None:
         """A DDP wrapper's forward has returned."""
 
+    def ddp_forward_failed(self, reducer: Reducer, forward: Forward, error: RuntimeError) -> None:
+        """A DDP wrapper's forward has raised."""
+
     def after_reduction(self, reducer: Reducer) -> None:
         """DDP has averaged the gradients of all the parameters of this reducer."""
 
     def after_load(self, module: nn.Module, keys: list[str], refused: bool) -> None:
         """`load_state_dict` was given these keys, and has returned or has refused them."""
+
+    def thread_failed(self, task: Task, error: Exception) -> None:
+        """An error has ended a thread, or a task of a thread pool."""
+
+    def not_watched(self, what: str) -> None:
+        """A part of the program runs out of the recorder's sight."""
 
 
 @dataclass(slots=True, eq=False)
@@ -94,6 +106,7 @@ class Op:
     site: Site | None
     tick: int  # later calls have higher ticks
     _layer: weakref.ref[nn.Module] | None = None
+    thread: int | None = None  # known for an optimizer's step
 
     @property
     def layer(self) -> nn.Module | None:
@@ -185,3 +198,12 @@ class Step:
     optimizer: Optimizer
     op: Op
     has_closure: bool
+    nested: bool  # inside the step of another optimizer, which wraps this one
+    evaluations: int = 0  # of its closure, so far
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    """The work of another thread."""
+
+    collected: bool = False  # the program has asked for its outcome, through a future

@@ -83,3 +83,14 @@ def _is_readable(storage: Storage) -> bool:
         return storage.data_ptr() != 0  # a meta tensor has a storage with no memory behind it
     except RuntimeError:  # and so has a wrapper subclass
         return False
+
+
+def norm(values: Tensor | None) -> Tensor | None:
+    """A number by which values can be compared with another rank's, or with their own past."""
+    if values is None:
+        return None
+    return torch.linalg.vector_norm(values, dtype=torch.complex128 if values.is_complex() else torch.float64)
+
+
+def norm_of(tensor: Tensor) -> Tensor | None:
+    return norm(values_of(tensor))

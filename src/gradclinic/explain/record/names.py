@@ -25,9 +25,11 @@ class Names:
         # The largest module first, so that a layer is named by its place in the whole model.
         modules.sort(key=lambda item: -sum(1 for _ in item[1].modules()))
         self._modules: dict[int, str] = {}
+        self.models: list[nn.Module] = []  # the modules that lie in no other
         tensors: list[tuple[Tensor, str, tuple[str, ...]]] = []
         for variable, root in modules:
             if id(root) not in self._modules:
+                self.models.append(root)
                 for path, module in root.named_modules(prefix=variable):
                     self._modules.setdefault(id(module), path)
                 tensors += [(p, f"{variable}.{name}", (name,)) for name, p in root.named_parameters()]

@@ -5,17 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import threading
 import warnings
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradclinic import _torch
@@ -33,6 +38,7 @@ def table(recorder: Recorder) -> list[Row]:
     """What the mode is not told of, as (owner, name, around)."""
     calls, steps, cuts = recorder.calls, recorder.steps, recorder.cuts
     ddp, collectives, attributes = recorder.ddp, recorder.collectives, recorder.attributes
+    threads, functional = recorder.threads, _torch.functional_collectives()
     return [
         (*_torch.RUN_BACKWARD, recorder.passes.run_engine),
         (*_torch.APPLY_FUNCTION, calls.apply_function),
@@ -40,6 +46,8 @@ def table(recorder: Recorder) -> list[Row]:
         (*_torch.MAKE_PARAMETER, cuts.make_parameter),
         (torch.inference_mode, "__enter__", cuts.enter_inference_mode),
         (torch.UntypedStorage, "resize_", recorder.snapshots.resize_storage),
+        (Optimizer, "add_param_group", steps.add_group),
+        *((each, "step", recorder.histories.step_scheduler) for each in (LRScheduler, ReduceLROnPlateau)),
         (Optimizer, "zero_grad", steps.zero_grad),
         (nn.Module, "zero_grad", steps.zero_grad),
         (torch.autograd.profiler.record_function, "__exit__", steps.leave_profiled_block),
@@ -49,10 +57,17 @@ def table(recorder: Recorder) -> list[Row]:
         (DistributedDataParallel, "__setattr__", attributes.assign),
         (DistributedDataParallel, "__init__", ddp.construct),
         (DistributedDataParallel, "forward", ddp.forward),
+        (dist.Reducer, "prepare_for_backward", ddp.prepare),
+        (*_torch.SET_DEFAULT_GROUP, collectives.set_default_group),
         (*_torch.BROADCAST_MANY, collectives.broadcast_for_ddp),
         *((ProcessGroup, name, functools.partial(collectives.run, name)) for name in _torch.COLLECTIVES),
+        *((op, _torch.KERNEL, functools.partial(collectives.run_functional, op)) for op in functional),
         (Join, "__enter__", collectives.enter_join),
         (Join, "__exit__", collectives.exit_join),
+        (threading.Thread, "start", threads.start),
+        (ThreadPoolExecutor, "submit", threads.submit),
+        *((Future, name, threads.collect) for name in ("result", "exception", "cancel")),
+        (BaseProcess, "start", threads.start_process),
         (warnings, "_showwarnmsg", detours.show_warning),
     ]
 
@@ -103,7 +118,11 @@ class Patches:
             # The program may have kept this wrapper, or wrapped it in turn, since the recording ended.
             if is_dynamo_compiling() or not self._in_force:
                 return original(*args, **kwargs)
-            return around(original, args, kwargs)
+            try:
+                return around(original, args, kwargs)
+            except Exception as error:
+                detours.clean_traceback(error)  # a launcher may print it before the recording ends
+                raise
 
         _torch.never_compile(wrapper)
         _torch.never_compile(getattr(around, "func", around))

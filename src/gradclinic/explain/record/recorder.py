@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 import threading
 import traceback
 from collections import Counter
@@ -19,12 +20,15 @@ from gradclinic.explain.record.checkpoints import Checkpoints
 from gradclinic.explain.record.collectives import Collectives
 from gradclinic.explain.record.cuts import Cuts
 from gradclinic.explain.record.events import Listener
+from gradclinic.explain.record.histories import Histories
 from gradclinic.explain.record.nodes import Nodes
 from gradclinic.explain.record.patches import Patches
 from gradclinic.explain.record.reducer import Ddp
 from gradclinic.explain.record.saved import SavedTensors
 from gradclinic.explain.record.snapshots import Snapshots
 from gradclinic.explain.record.steps import Steps
+from gradclinic.explain.record.tally import Tally
+from gradclinic.explain.record.threads import Threads
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -49,10 +53,12 @@ class Recorder:
         self.running = True
         self.notes: list[str] = []  # what it could not see
         self.send: Callable[[Any], None] | None = None  # to whoever joins the records of several ranks
+        self.whole_run = False  # it began before the program's first use of torch
+        self.follows_processes = False  # those that the program starts have recorders too
         self._blocks: Counter[int] = Counter()  # how many each thread has open
         self._listeners: dict[Listener, _Seat] = {}
         # The methods to call for each event: on a thread that has a block open, and on any other.
-        self._handlers_by_thread: dict[int, Handlers] = {}
+        self._handlers_by_thread: dict[int | None, Handlers] = {}
         self._handlers: Handlers = {}
 
         self.patches = Patches()
@@ -66,10 +72,13 @@ class Recorder:
         self.collectives = Collectives(self)
         self.ddp = Ddp(self)
         self.averaging = Averaging(self)
+        self.histories = Histories(self)
         self.attributes = Attributes(self)
+        self.threads = Threads(self)
+        self.tally = Tally()
         # These hear of each event first, so what they know is up to date for the listeners that come later.
-        parts = self.saved, self.snapshots, Checkpoints(self), self.cuts
-        for part in (*parts, self.ddp, self.averaging, self.attributes):
+        parts = self.tally, self.threads, self.saved, self.snapshots, Checkpoints(self), self.cuts
+        for part in (*parts, self.ddp, self.averaging, self.histories, self.attributes):
             self._listeners[part] = _Seat(None, self.note_own_fault)
         self._index_listeners()
 
@@ -91,10 +100,15 @@ class Recorder:
         """Close a block that `thread` opened. Blocks may close in any order; the last stops the recorder."""
         with self._lock:
             self._blocks[thread] -= 1
-            if not self._blocks[threading.get_ident()]:
+            if self.block_thread() is None:
                 _torch.take_mode(self.calls)
             if not self._blocks.total():
                 self._stop()
+
+    def block_thread(self) -> int | None:
+        """The thread whose block is watching this one: itself, or the one that started it."""
+        me = sites.owning_thread()
+        return me if self._blocks[me] else self.threads.followed.get(me)
 
     def _stop(self) -> None:
         self.running = False
@@ -103,8 +117,13 @@ class Recorder:
             Recorder._current = None
 
     @classmethod
+    def _before_fork(cls) -> None:
+        if cls._current is not None:
+            cls._current.threads.before_fork(sys._getframe().f_back)
+
+    @classmethod
     def _stop_in_forked_child(cls) -> None:
-        """Nobody would read what a forked child recorded, so it runs as it would without `explain`."""
+        """The child's copy of the records is its parent's story. One that is followed starts its own."""
         cls._lock = threading.RLock()
         if cls._current is not None:
             _torch.take_mode(cls._current.calls)
@@ -115,7 +134,7 @@ class Recorder:
     def listen(self, listener: Listener, on_fault: Callable[[Exception], None]) -> None:
         """Call the events that this listener overrides. If one of them raises, call `on_fault`.
 
-        It hears of this thread, and of every thread that has no block of its own.
+        It hears of this thread, of those that this thread starts, and of those that no block is watching.
         """
         with self._lock:
             self._listeners[listener] = _Seat(threading.get_ident(), on_fault)
@@ -140,7 +159,7 @@ class Recorder:
         """Pass an event, such as `Listener.after_call`, to all who listen for it."""
         handlers = self._handlers
         if self._handlers_by_thread:
-            handlers = self._handlers_by_thread.get(sites.owning_thread(), handlers)
+            handlers = self._handlers_by_thread.get(self.block_thread(), handlers)
         for handler in handlers[event]:
             try:
                 handler(*facts)
@@ -204,4 +223,4 @@ def raise_if_from_signal(fault: Exception) -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=Recorder._stop_in_forked_child)
+    os.register_at_fork(before=Recorder._before_fork, after_in_child=Recorder._stop_in_forked_child)

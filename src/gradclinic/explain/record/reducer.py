@@ -26,7 +26,7 @@ from gradclinic.explain.record.backward import leaves_of
 from gradclinic.explain.record.collectives import DdpTask
 from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.events import Backward, Call, Listener, Op, Pass, next_tick
-from gradclinic.explain.record.sites import Site
+from gradclinic.explain.record.sites import Route, Site
 from gradclinic.explain.record.weak import WeakMap
 from gradclinic.graph.nodes import leaves_among, walk
 
@@ -42,6 +42,13 @@ class Forward:
     has_grad: bool
     syncs: bool  # False under `no_sync`
     ended: int = 0  # the ops whose ticks lie between its own and this one ran inside it
+
+
+class Built(NamedTuple):
+    """Who made a wrapper: the user's lines, and the libraries. Empty if that was before recording began."""
+
+    stack: tuple[Site, ...] = ()
+    route: Route = Route()
 
 
 class Mark(NamedTuple):
@@ -62,6 +69,8 @@ class Shortfall(NamedTuple):
     ever_used: bool
     static: bool
     finds_unused: bool
+    reentrant: bool  # a reentrant checkpoint brought some of the other gradients
+    built: Built
 
 
 class Unfinished(NamedTuple):
@@ -80,7 +89,10 @@ class Reducer:
     names: dict[int, str]  # of the parameters that it averages
     static: bool
     finds_unused: bool
-    has_peers: bool
+    members: tuple[int, ...]  # the ranks that it averages over
+    identity: int  # the id of torch's own reducer
+    built: Built
+    running: Forward | None = None
     forwards: deque[Forward] = field(default_factory=lambda: deque(maxlen=64))  # those with gradients on
     armed: Op | None = None  # the forward that it is waiting to average the gradients of
     started: bool = False  # a backward has reached it since
@@ -103,6 +115,10 @@ class Reducer:
         self.reductions += 1
 
     @property
+    def has_peers(self) -> bool:
+        return len(self.members) > 1
+
+    @property
     def missing(self) -> list[int]:
         """The parameters that the reduction still waits for."""
         return [key for key in self.names if key not in self.marks and key not in self.idle]
@@ -114,6 +130,8 @@ class Reducer:
 
     def forward_of(self, op: Op) -> Forward | None:
         """The forward that this op ran inside."""
+        if self.running and self.running.op.tick < op.tick:
+            return self.running
         return next((each for each in self.forwards if each.op.tick < op.tick < each.ended), None)
 
     def shortfall(self) -> Shortfall | None:
@@ -133,6 +151,8 @@ class Reducer:
             ever_used=bool(uses),
             static=self.static,
             finds_unused=self.finds_unused,
+            reentrant=any(mark.run and mark.run.nested for marks in self.marks.values() for mark in marks),
+            built=self.built,
         )
 
 
@@ -143,7 +163,6 @@ class Ddp(Listener):
         self._recorder = recorder
         # By the module inside the wrapper, whose training goes on unaveraged if the wrapper is dropped.
         self.reducers: WeakMap[nn.Module, Reducer] = WeakMap()
-        self.last_called: Reducer | None = None
         self.count = 0  # of the wrappers seen so far
 
     # Construction.
@@ -152,12 +171,15 @@ class Ddp(Listener):
         """Find the wrappers that were built before recording began."""
         for candidate in gc.get_objects() if dist.is_initialized() else ():
             if issubclass(type(candidate), DistributedDataParallel) and _torch.ddp_is_built(candidate):
-                self._adopt(candidate)
+                self._adopt(candidate, Built())
 
     def construct(self, construct: Callable[..., None], args: Any, kwargs: Any) -> None:
         self._recorder.observe(self._note_model_check, [*args[1:], *kwargs.values()], sys._getframe(1))
         construct(*args, **kwargs)
-        self._recorder.observe(self._adopt, args[0])
+        self._recorder.observe(self._note_built, args[0], sys._getframe(1))
+
+    def _note_built(self, ddp: Any, frame: FrameType) -> None:
+        self._adopt(ddp, Built(sites.stack(frame), sites.route(frame)))
 
     def _note_model_check(self, arguments: list[Any], frame: FrameType) -> None:
         """The constructor's first collective, made from C++, compares the shapes of the ranks' parameters."""
@@ -169,49 +191,69 @@ class Ddp(Listener):
         sizes = tuple(parameter.numel() for parameter in trained)
         self._recorder.collectives.note_for_ddp(group, DdpTask.CHECK_MODEL, sizes, sites.here(frame))
 
-    def _adopt(self, ddp: Any) -> None:
-        self.reducers[ddp.module] = Reducer(
+    def _adopt(self, ddp: Any, built: Built) -> None:
+        self.reducers[ddp.module] = reducer = Reducer(
             index=self.count,
             group=weakref.ref(ddp.process_group),
             names={id(parameter): name for name, parameter in _torch.ddp_parameters(ddp)},
             static=ddp.static_graph,
             finds_unused=ddp.find_unused_parameters and not ddp.static_graph,
-            has_peers=ddp.process_group.size() > 1,
+            members=tuple(dist.get_process_group_ranks(ddp.process_group)),
+            identity=id(ddp.reducer),
+            built=built,
         )
         self.count += 1
+        self._recorder.histories.add(ddp.module, reducer)
 
     # Forward.
 
     def forward(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        forward = self._recorder.observe(self._begin_forward, args[0], sys._getframe(1))
-        output = run(*args, **kwargs)
-        if forward is not None:
-            self._recorder.observe(self._end_forward, args[0], forward, output)
+        recorder, reducer = self._recorder, self.reducers.get(args[0].module)
+        forward = reducer and recorder.observe(self._begin_forward, args[0], reducer, sys._getframe(1))
+        if reducer is None or forward is None:
+            return run(*args, **kwargs)
+        try:
+            output = run(*args, **kwargs)
+        except RuntimeError as error:
+            recorder.observe(recorder.tell, Listener.ddp_forward_failed, reducer, forward, error)
+            raise
+        finally:
+            reducer.running = None
+        recorder.observe(self._end_forward, args[0], reducer, forward, output)
         return output
 
-    def _begin_forward(self, ddp: Any, frame: FrameType) -> Forward | None:
-        reducer = self.last_called = self.reducers.get(ddp.module)
-        if reducer is None:
-            return None
+    def _begin_forward(self, ddp: Any, reducer: Reducer, frame: FrameType) -> Forward:
         op = Op("forward", Effect.DDP_FORWARD, sites.here(frame), next_tick())
-        forward = Forward(op, torch.is_grad_enabled(), _torch.ddp_will_sync(ddp))
+        forward = reducer.running = Forward(op, torch.is_grad_enabled(), _torch.ddp_will_sync(ddp))
         reducer.static = ddp.static_graph
+        self._recorder.collectives.has_peers |= reducer.has_peers
         if forward.has_grad and reducer.reductions and not (reducer.rebuilt or reducer.finds_unused):
             reducer.rebuilt = True
             self._recorder.collectives.note_for_ddp(reducer.group(), DdpTask.BROADCAST_BUCKETS, None, op.site)
         self._recorder.tell(Listener.before_ddp_forward, reducer, forward)
         return forward
 
-    def _end_forward(self, ddp: Any, forward: Forward, output: Any) -> None:
-        reducer = self.reducers.get(ddp.module)
-        assert reducer is not None
+    def _end_forward(self, ddp: Any, reducer: Reducer, forward: Forward, output: Any) -> None:
         forward.ended = next_tick()
+        forward.syncs = _torch.ddp_will_sync(
+            ddp
+        )  # DDP reads it only now, and a framework may have changed it
         if forward.has_grad:
             reducer.forwards.append(forward)
         if forward.has_grad and forward.syncs:
-            used = _leaves_behind(_torch.ddp_outputs(output)) if reducer.finds_unused else reducer.names
-            reducer.arm(forward.op, unused=[key for key in reducer.names if key not in used])
+            _arm(reducer, forward, _torch.ddp_outputs(output))
         self._recorder.tell(Listener.after_ddp_forward, reducer, forward, ddp.module)
+
+    def prepare(self, prepare: Callable[..., None], args: Any, kwargs: Any) -> None:
+        """Around the call that arms torch's reducer. A framework may make it inside forward."""
+        prepare(*args, **kwargs)
+        if sys._getframe(2).f_globals.get("__name__") != DistributedDataParallel.__module__:
+            self._recorder.observe(self._arm_inside_forward, *args)
+
+    def _arm_inside_forward(self, torchs_reducer: Any, outputs: list[Tensor]) -> None:
+        for reducer in self.reducers.values():
+            if reducer.identity == id(torchs_reducer) and reducer.running:
+                _arm(reducer, reducer.running, outputs)
 
     def after_call(self, call: Call) -> None:
         if self.count and call.nodes:
@@ -266,6 +308,11 @@ class Ddp(Listener):
         if shortfall is None:
             reducer.rest()
             self._recorder.tell(Listener.after_reduction, reducer)
+
+
+def _arm(reducer: Reducer, forward: Forward, outputs: list[Tensor]) -> None:
+    used = _leaves_behind(outputs) if reducer.finds_unused else reducer.names
+    reducer.arm(forward.op, unused=[key for key in reducer.names if key not in used])
 
 
 def _leaves_behind(outputs: list[Tensor]) -> set[int]:

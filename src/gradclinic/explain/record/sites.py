@@ -12,14 +12,15 @@ from torch import nn
 from gradclinic import _torch
 from gradclinic._frames import OWN_FOLDER, is_users
 
-# The frames beyond this file's are those that started the user's script, and no part of it.
-_SCRIPT_RUNNER = os.path.join(OWN_FOLDER, "as_main.py")
+# The frames beyond these files' are those that started the user's program, and no part of it.
+_RUNNERS = {os.path.join(OWN_FOLDER, name) for name in ("as_main.py", "as_notebook.py")}
 
 # For each thread that waits for a backward to end, the frame in which it waits.
 waiting_in_backward: dict[int, FrameType] = {}
 
 _known_sites: dict[tuple[int, ...], tuple["Site", CodeType, CodeType | None]] = {}
 _MAX_KNOWN_SITES = 2**14
+files_seen: dict[str, None] = {}  # the user's files that have called torch, in order
 
 
 class Site(NamedTuple):
@@ -38,6 +39,15 @@ class Site(NamedTuple):
     def in_forward(self) -> bool:
         """Whether the line lies in the `forward` method of a module."""
         return self.function.endswith(".forward")
+
+
+class Route(NamedTuple):
+    """The libraries through which something came to be done."""
+
+    entry: str = ""  # the function that the user's line called, such as `log` or `full_tensor`
+    entry_module: str = ""
+    modules: tuple[str, ...] = ()  # all on the stack, outermost first, to two levels: `lightning.pytorch`
+    asker: str = ""  # the innermost function of a library other than torch
 
 
 def owning_thread() -> int:
@@ -81,10 +91,34 @@ def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
     """The user's frames, from this one outwards."""
     for each in outward(frame):
         file = each.f_code.co_filename
-        if file == _SCRIPT_RUNNER:
+        if file in _RUNNERS:
             return
         if is_users(file):
             yield each
+
+
+def stack(frame: FrameType) -> tuple[Site, ...]:
+    """All the user's lines that are running, outermost first."""
+    return tuple(_running_site(each, None) for each in user_frames(frame))[::-1]
+
+
+def route(frame: FrameType) -> Route:
+    entry = entry_module = asker = ""
+    modules: dict[str, None] = {}
+    under_users_line = True
+    for each in outward(frame):
+        code = each.f_code
+        if is_users(code.co_filename):
+            under_users_line = False
+        elif not code.co_filename.startswith(OWN_FOLDER):
+            module = each.f_globals.get("__name__", "")
+            modules[".".join(module.split(".")[:2])] = None
+            if not asker and not module.startswith("torch."):
+                asker = code.co_name
+            # Decorators and private helpers are not what the user wrote.
+            if under_users_line and "<" not in code.co_qualname and not code.co_name.startswith("_"):
+                entry, entry_module = code.co_name, module
+    return Route(entry, entry_module, tuple(modules)[::-1], asker)
 
 
 def here(frame: FrameType) -> Site | None:
@@ -105,7 +139,7 @@ def locate(start: FrameType) -> tuple[Site | None, nn.Module | None]:
         elif is_users(code.co_filename):
             if code.co_name != "__torch_function__":  # a mode of the user's only passes the call on
                 return _running_site(frame, _caller_of(frame)), layer
-        elif code.co_filename == _SCRIPT_RUNNER:
+        elif code.co_filename in _RUNNERS:
             return None, layer
         frame = frame.f_back
     waiting = _waiting_frame()
@@ -138,6 +172,7 @@ def _running_site(frame: FrameType, caller: FrameType | None) -> Site:
         if len(_known_sites) > _MAX_KNOWN_SITES:
             _known_sites.clear()
         site = site_of(frame, caller=site_of(caller) if caller else None)
+        files_seen[site.file] = None
         known = _known_sites[key] = site, code, calling_code  # held, so that no other code gets their ids
     return known[0]
 

@@ -23,6 +23,8 @@ from gradclinic import _torch
 from gradclinic.explain.record import sites
 from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.events import Call, Listener, Op, Step, next_tick
+from gradclinic.explain.record.sites import Site
+from gradclinic.explain.record.weak import WeakMap
 
 if TYPE_CHECKING:
     from gradclinic.explain.record.recorder import Recorder
@@ -41,6 +43,8 @@ class Steps:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._running: dict[int, list[_Running]] = {}  # by thread; one optimizer's step may call another's
+        self.optimizers: WeakMap[Optimizer, Site | None] = WeakMap()  # with the line that built each
+        self.keep_state = False  # one of them has, as Adam does, or SGD with momentum
 
     @_torch.never_compile
     def pre_hook(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
@@ -63,9 +67,12 @@ class Steps:
         """Start on a step. Returns what a pre-hook does: other arguments for the step, or None."""
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         name = f"{'fused ' if _is_fused(optimizer) else ''}{type(optimizer).__name__}.step"
-        step = Step(optimizer, Op(name, Effect.STEP, sites.here(frame), next_tick()), callable(closure))
+        stack = self._running.setdefault(threading.get_ident(), [])
+        op = Op(name, Effect.STEP, sites.here(frame), next_tick())
+        step = Step(optimizer, op, has_closure=callable(closure), nested=bool(stack))
         running = _Running(step, frame)
-        self._running.setdefault(threading.get_ident(), []).append(running)
+        stack.append(running)
+        self.optimizers.setdefault(optimizer, None)
         self._recorder.tell(Listener.before_step, step)
 
         if not getattr(type(optimizer).step, "__module__", "").startswith("torch.optim."):
@@ -85,16 +92,18 @@ class Steps:
         """The closure is the user's code and needs the mode on. The update follows each call of it."""
         running = self._running[threading.get_ident()][-1]
         self._recorder.observe(self._end_update, running)
+        running.step.evaluations += 1
         loss = closure()
+        self._recorder.observe(self._recorder.tell, Listener.after_closure, running.step, closure)
         self._recorder.observe(self._begin_update, running)
         return loss
 
     def _begin_update(self, running: _Running) -> None:
         calls, step = self._recorder.calls, running.step
-        stepped = [parameter for parameter in _parameters(step.optimizer) if parameter.grad is not None]
+        stepped = [parameter for parameter in parameters_of(step.optimizer) if parameter.grad is not None]
         call = calls.new_call(step.op.name, Effect.STEP, stepped, {}, running.frame)
         call.targets, call.moves_versions = stepped, not _is_fused(step.optimizer)
-        call.known_op = Op(step.op.name, Effect.STEP, step.op.site, call.tick)
+        call.known_op = Op(step.op.name, Effect.STEP, step.op.site, call.tick, thread=sites.owning_thread())
         if _torch.take_mode(calls):
             running.update = call
             calls.announce(call)
@@ -116,9 +125,26 @@ class Steps:
             del self._running[thread]
         if returned:
             self._end_update(running)
+            self.keep_state = self.keep_state or any(running.step.optimizer.state.values())
             self._recorder.tell(Listener.after_step, running.step)
         elif running.update is not None:
             _torch.put_mode(self._recorder.calls)
+
+    def add_group(self, add: Callable[..., None], args: Any, kwargs: Any) -> None:
+        """Around `Optimizer.add_param_group`, which every optimizer's constructor calls."""
+        add(*args, **kwargs)
+        self.optimizers.setdefault(args[0], self._recorder.observe(sites.here, sys._getframe(1)))
+
+    def held(self) -> set[int]:
+        """The ids of the parameters that an optimizer holds."""
+        return {id(each) for optimizer, _ in self.optimizers.items() for each in parameters_of(optimizer)}
+
+    def is_running(self) -> bool:
+        return sites.owning_thread() in self._running
+
+    def in_line_search(self) -> bool:
+        """Whether a closure is running for the second time or more in one step."""
+        return any(running.step.evaluations > 1 for running in self._running.get(sites.owning_thread(), ()))
 
     def zero_grad(self, clear: Callable[..., None], args: Any, kwargs: Any) -> None:
         """Around `zero_grad` of an optimizer or a module. Setting gradients to None writes to no tensor."""
@@ -132,10 +158,10 @@ class Steps:
         self._recorder.observe(self._cleared, args[0])
 
     def _cleared(self, owner: Optimizer | nn.Module) -> None:
-        self._recorder.tell(Listener.after_zero_grad, _parameters(owner), sites.here(sys._getframe(1)))
+        self._recorder.tell(Listener.after_zero_grad, parameters_of(owner), sites.here(sys._getframe(1)))
 
 
-def _parameters(owner: Optimizer | nn.Module) -> list[Tensor]:
+def parameters_of(owner: Optimizer | nn.Module) -> list[Tensor]:
     if isinstance(owner, nn.Module):
         return list(owner.parameters())
     return [parameter for group in owner.param_groups for parameter in group["params"]]

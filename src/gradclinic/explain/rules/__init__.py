@@ -1,6 +1,7 @@
 """One file for each kind of fault, named after it. A new file here is a new rule: nothing else lists them.
 
-No rule imports another. `_rule.py` says what a rule is, and `_writes.py` has advice that two of them share.
+No rule imports another. `_rule.py` says what a rule is; the other files with an underscore
+are parts of rules.
 """
 
 import functools

@@ -6,6 +6,7 @@ from gradclinic.explain.findings import Finding
 from gradclinic.explain.group.logs import Group
 from gradclinic.explain.record.events import Backward, Call, Listener, next_tick
 from gradclinic.explain.record.recorder import Recorder
+from gradclinic.explain.record.reducer import Forward, Reducer
 from gradclinic.explain.wording import Spans
 
 
@@ -13,14 +14,24 @@ class Rule(Listener):
     """Judges one kind of fault. Override the events that you want, and the questions that you can answer.
 
     Each `explain` block has its own instance. A rule that raises is switched off, and the report says so.
+    A rule's advice stands in its module's `Fix`, and tests/explain/remedies applies each piece.
     """
 
     kind: ClassVar[str]
     lesson: ClassVar[str]
+    group_decides: ClassVar[bool] = False  # where all ranks are watched, `conclude_group` replaces `conclude`
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.began = next_tick()  # what has a lower tick happened before this block
+
+    def unseen(self, what: str, spans: Spans = ()) -> Finding:
+        """The finding for a fault of this kind whose cause, `what`, is not in the records."""
+        if self.recorder.whole_run:
+            fix = "Look where `explain` cannot: in compiled code, an extension, NumPy or another process."
+            return self.finding(f"{what} out of the recorder's sight", fix, spans)
+        fix = "Record from the forward pass on, so that the cause is seen too."
+        return self.finding(f"{what} before recording began, or out of its sight", fix, spans)
 
     @classmethod
     def finding(
@@ -32,7 +43,7 @@ class Rule(Listener):
         ranks: tuple[int, ...] = (),
     ) -> Finding:
         """A finding of this rule's kind."""
-        return Finding(cls.kind, message, fix, spans, parameters, ranks, cls.lesson)
+        return Finding(cls.kind, message, str(fix), spans, parameters, ranks, cls.lesson)
 
     # In one process.
 
@@ -42,6 +53,10 @@ class Rule(Listener):
 
     def explain_backward(self, backward: Backward, error: RuntimeError) -> Finding | None:
         """Why this backward has just raised. Set `backward.raised_at` if you know the node, for `draw`."""
+        return None
+
+    def explain_ddp_forward(self, reducer: Reducer, forward: Forward, error: RuntimeError) -> Finding | None:
+        """Why this call of a DDP wrapper has just raised."""
         return None
 
     def explain_error(self, error: BaseException) -> Finding | None:

@@ -1,7 +1,7 @@
 """The ranks entered different collectives.
 
 Collectives pair up by their order. If one rank makes a call that another does not, they hang, crash or
-exchange the wrong data. The causes are what each side ran that the other did not.
+exchange the wrong data. The causes are the branch or loop at which the ranks parted, and the call under it.
 
 ```python
 def example(rank):
@@ -14,14 +14,47 @@ Fix: have every rank make the same collectives, in the same order and with the s
 """
 
 from collections import defaultdict
+from enum import StrEnum
+from typing import NamedTuple
 
+from gradclinic.explain import frameworks, source
 from gradclinic.explain.findings import Finding
+from gradclinic.explain.frameworks import Switch, advise
 from gradclinic.explain.group.logs import Group, Parting, Turn, disagree
 from gradclinic.explain.record.collectives import Collective, DdpTask
+from gradclinic.explain.record.sites import Site
 from gradclinic.explain.rules._rule import Rule
-from gradclinic.explain.wording import Spans, named_ranks, span
+from gradclinic.explain.source import Gate, Guard
+from gradclinic.explain.wording import Spans, named_ranks, sentence, span
 
-Side = tuple[Collective, list[int]]  # a collective, and the ranks that entered it
+
+class Fix(StrEnum):
+    SAME_MODEL = "Build the same model on every rank."
+    SAME_SIZES = (
+        "Give every rank the same shapes, types and source: pad to one size, or use `all_gather_object`."
+    )
+    EVERY_RANK = "Run that {} on every rank: move it out of the condition, or have all ranks decide alike."
+    HIDDEN = "`{}` makes a collective. Call it on every rank, and keep only the use of its result to one."
+    EQUALLY_OFTEN = "Have every rank run that {} equally often."
+    UNWRAPPED = "To run the model on some ranks only, as for validation, call `{}`, not the wrapper."
+    SAME_BATCHES = "Give every rank the same number of batches."
+    DECIDE_TOGETHER = "Have all ranks skip or stop together: all-reduce the flag that decides it."
+    AVERAGE_ALIKE = (
+        "Have DDP average the same backward calls on every rank: one rank ran this without averaging."
+    )
+    JOIN = "Or loop inside `with model.join():`."
+    SHARE_LOSS = (
+        "The optimizer calls its closure as often as the loss demands. Have the closure return the loss "
+        "averaged over the ranks."
+    )
+
+
+class Side(NamedTuple):
+    """A collective, the ranks that entered it, and those that did not."""
+
+    entry: Collective
+    ranks: list[int]
+    others: list[int]
 
 
 class CollectiveMismatch(Rule):
@@ -55,30 +88,33 @@ class CollectiveMismatch(Rule):
         ranks_by_entry: dict[Collective | None, list[int]] = defaultdict(list)
         for rank, entry in parting.began.items():
             ranks_by_entry[entry].append(rank)
-        sides = [(entry, ranks) for entry, ranks in ranks_by_entry.items() if entry]
-        sides.sort(key=lambda side: len(side[1]))  # the odd one out first
-        odd = sides[0][0]
+        sides = [
+            Side(entry, ranks, [rank for rank in parting.began if rank not in ranks])
+            for entry, ranks in ranks_by_entry.items()
+            if entry
+        ]
+        sides.sort(key=lambda side: len(side.ranks))  # the odd one out first
+        odd = sides[0].entry
 
-        if len(sides) > 1 and len({(entry.name, entry.site, entry.group) for entry, _ in sides}) == 1:
+        if (
+            len(sides) > 1
+            and len({(s.entry.name, s.entry.site, s.entry.group) for s in sides}) == 1
+            and not _forks(sides, group)
+        ):
             message = f"the ranks ran {odd.name} with different sizes or sources"
             spans = span("cause", odd.site, "the ranks disagree on its size or source")
-            fix = _SAME_MODEL if odd.task else _SAME_SIZES
+            fix: str = Fix.SAME_MODEL if odd.task else Fix.SAME_SIZES
         else:
             doings = [
                 f"{named_ranks(ranks)} {_doing(entry, ranks[0], group)}"
                 for entry, ranks in ranks_by_entry.items()
             ]
             message = f"the ranks fell out of step: {', while '.join(doings)}"
-            spans = _causes(sides[:2], parting.began)
-            fix = _remedies(sides[:2], parting.began, group)
+            spans, fix = _causes_and_fix(sides[:2], group)
+            if not group.cannot_go_on:
+                fix += " If a rank was only slow, raise the group's timeout."
         spans = _line_by_line(spans + _failures(parting.showed, group))
         return cls.finding(message, fix, spans, ranks=tuple(parting.began))
-
-
-_SAME_MODEL = "Build the same model on every rank."
-_SAME_SIZES = (
-    "Give every rank the same shapes, types and source: pad to one size, or use `all_gather_object`."
-)
 
 
 def _doing(entry: Collective | None, rank: int, group: Group) -> str:
@@ -87,15 +123,59 @@ def _doing(entry: Collective | None, rank: int, group: Group) -> str:
     return "had ended" if group.finished(rank) else "never came"
 
 
-def _causes(sides: list[Side], turn: Turn) -> Spans:
-    spans: Spans = ()
-    for entry, ranks in sides:
-        others = named_ranks([rank for rank in turn if rank not in ranks])
-        spans += span("cause", entry.site, f"{named_ranks(ranks)} ran {entry.name} here; {others} did not")
-    site = sides[0][0].site
-    if len(sides) == 1 and site:
+def _causes_and_fix(sides: list[Side], group: Group) -> tuple[Spans, str]:
+    if searching := [side for side in sides if side.entry.how.in_line_search]:
+        return _ran(searching[0], searching[0].entry.site), Fix.SHARE_LOSS
+    if forks := _forks(sides, group):
+        side, guard = forks[0]
+        label = (
+            "the ranks go round this unequally often" if guard.gate is Gate.LOOP else "the ranks part here"
+        )
+        return span("cause", guard.site, label) + _ran(side, guard.guarded), _remedy(side, guard, group)
+    # The records cannot tell one rank's extra call from another's missing one.
+    spans = tuple(each for side in sides for each in _ran(side, side.entry.site))
+    if len(sides) == 1 and (site := sides[0].entry.site):
         spans += span("cause", site.caller, f"{site.function} was reached from here")
-    return spans
+    return spans, " ".join(dict.fromkeys(_remedy(side, None, group) for side in sides))
+
+
+def _ran(side: Side, site: Site | None) -> Spans:
+    return span(
+        "cause",
+        site,
+        f"{named_ranks(side.ranks)} ran {side.entry.name} here; {named_ranks(side.others)} did not",
+    )
+
+
+def _forks(sides: list[Side], group: Group) -> list[tuple[Side, Guard]]:
+    """The branches and loops that one side is inside and no other is, the likeliest culprit first."""
+    forks = []
+    for side in sides:
+        elsewhere = [site for other in sides if other is not side for site in other.entry.how.stack]
+        guards = [guard for stack in _stacks(side.entry) for guard in source.guards(stack)]
+        forks += [(side, guard) for guard in guards if not any(map(guard.covers, elsewhere))]
+
+    def unlikeliness(fork: tuple[Side, Guard]) -> tuple[bool, ...]:
+        side, guard = fork
+        # The others have passed every condition on the way to a line that they have run before.
+        is_routine = _others_ran_it_before(side, group)
+        is_last_word = side.entry.name == "barrier" and len(sides) > 1
+        return not guard.is_about_ranks, is_last_word, guard.gate is Gate.LOOP, is_routine
+
+    return sorted(forks, key=unlikeliness)
+
+
+def _stacks(entry: Collective) -> list[tuple[Site, ...]]:
+    """The user's lines that led to a collective, or else those that may have ordered it from a framework."""
+    if entry.how.route.asker != frameworks.REDUCES_LOGGED_VALUES:
+        return [entry.how.stack]
+    orders = advise(Switch.REDUCE_EVERYWHERE, entry.how.route.modules, entry.how.files).lines
+    return [entry.how.stack, *((site,) for site in orders)]
+
+
+def _others_ran_it_before(side: Side, group: Group) -> bool:
+    earlier = group.sent(side.others[0], Collective) if side.others else []
+    return any((each.site, each.task) == (side.entry.site, side.entry.task) for each in earlier)
 
 
 def _failures(turn: Turn, group: Group) -> Spans:
@@ -114,25 +194,45 @@ def _line_by_line(spans: Spans) -> Spans:
     return tuple(sorted(spans, key=lambda each: places.index((each.file, each.line))))
 
 
-def _remedies(sides: list[Side], turn: Turn, group: Group) -> str:
-    """A remedy for each side. The records cannot tell one rank's extra call from another's missing one."""
-    remedies = []
-    for entry, ranks in sides:
-        others = [rank for rank in turn if rank not in ranks]
-        others_ran_it_before = any(each.site == entry.site for each in group.sent(others[0], Collective))
-        if entry.task is DdpTask.BROADCAST_BUFFERS and not others_ran_it_before:
-            return "To run the model on some ranks only, as for validation, call `model.module`."
-        if entry.task:
-            remedies.append(
-                f"If {named_ranks(others)} skipped a batch or ran out, have all ranks skip or stop together, "
-                "or loop inside `model.join()`, which keeps weights in step but not an optimizer's state."
-            )
-        elif others_ran_it_before:
-            remedies.append(f"Have every rank run that {entry.name} equally often.")
-        else:
-            remedies.append(
-                f"If that {entry.name} is under a condition that not all ranks meet, move it out."
-            )
-    if not group.cannot_go_on:
-        remedies.append("If a rank was only slow, raise the group's timeout.")
-    return " ".join(dict.fromkeys(remedies))
+def _remedy(side: Side, guard: Guard | None, group: Group) -> str:
+    entry, route = side.entry, side.entry.how.route
+    is_routine = _others_ran_it_before(side, group)
+    if entry.task is DdpTask.BROADCAST_BUFFERS and not is_routine:
+        return Fix.UNWRAPPED.format(advise(Switch.UNWRAP, route.modules).words)
+    if entry.task in (DdpTask.CHECK_MODEL, DdpTask.BROADCAST_MODEL):
+        return Fix.EVERY_RANK.format("line")
+    if (
+        entry.task is DdpTask.AVERAGE
+        and not guard
+        and group.watched(side.others[0]).backward_calls >= entry.how.backward_calls
+    ):
+        return Fix.AVERAGE_ALIKE
+    if entry.task:
+        ran_out = guard is None or guard.gate is Gate.LOOP
+        fix = Fix.SAME_BATCHES if ran_out else Fix.DECIDE_TOGETHER
+        return f"{fix} {Fix.JOIN}" if ran_out and _can_join(side, group) else fix
+    if route.asker == frameworks.REDUCES_LOGGED_VALUES and guard and guard.guarded not in entry.how.stack:
+        return sentence(advise(Switch.REDUCE_EVERYWHERE, route.modules).words)
+    if guard.gate is Gate.LOOP if guard else is_routine:
+        return Fix.EQUALLY_OFTEN.format(entry.name)
+    if (
+        route.entry
+        and route.entry != entry.name
+        and guard
+        and guard.guarded.place == (entry.site or guard.site).place
+    ):
+        return Fix.HIDDEN.format(route.entry)
+    return Fix.EVERY_RANK.format(entry.name)
+
+
+def _can_join(side: Side, group: Group) -> bool:
+    """`join()` answers only DDP's own collectives, and leaves each rank's optimizer with its own state."""
+    how = side.entry.how
+    loops = [guard for guard in source.guards(how.stack) if guard.gate is Gate.LOOP]
+    own = [each for each in group.sent(side.ranks[0], Collective) if each.task is None]
+    has_own = any(loop.covers(site) for loop in loops[:1] for each in own for site in each.how.stack)
+    return (
+        bool(loops)
+        and how.steps > 0
+        and not (has_own or how.keeps_state or frameworks.is_in_use(how.route.modules))
+    )

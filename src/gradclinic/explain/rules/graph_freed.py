@@ -13,6 +13,7 @@ def example():
 Fix: add the losses and call backward once, compute the shared part again, or detach it.
 """
 
+from enum import StrEnum
 from typing import Any
 
 from gradclinic import _torch
@@ -20,10 +21,43 @@ from gradclinic.explain.findings import Finding
 from gradclinic.explain.record.backward import saved_states
 from gradclinic.explain.record.events import Backward, Pass
 from gradclinic.explain.record.memory import storage_of
+from gradclinic.explain.record.names import Names
 from gradclinic.explain.record.nodes import origin_of, site_of_node
 from gradclinic.explain.rules._rule import Rule
 from gradclinic.explain.wording import cause_spans, doer, shows, span
 from gradclinic.graph.nodes import leaves_among, walk
+
+
+class Fix(StrEnum):
+    NOT_REENTRANT = (
+        "Pass `use_reentrant=False`, or hand the checkpointed function this tensor as an argument."
+    )
+    KEEP_GRAPH = (
+        "If the gradient is part of the loss, pass `create_graph=True` to `autograd.grad`. "
+        "If it is only looked at, pass `retain_graph=True`."
+    )
+    ADD_BEFORE_STEP = (
+        "Add the losses and call backward once, before any step. `retain_graph=True` will not do: the "
+        "weights have changed since."
+    )
+    ADD_OR_RETAIN = "Add the losses and call backward once, or pass `retain_graph=True` to the first."
+    DETACH_SHARED = "If the second loss should not train the shared part, give it a detached copy instead."
+    FORWARD_AGAIN = "Run the forward pass again before each backward: one graph serves one backward."
+    DETACH_CARRIED = (
+        "Something carries its graph into the next iteration. If it is a hidden state or a running total, "
+        "`.detach()` it; if it collects one step's losses, empty it each time."
+    )
+    COMPUTE_ANEW = (
+        "This result was computed once and serves several backward calls. Compute it anew for each."
+    )
+    DETACH_UNTRAINED = "No optimizer trains its source, so you may instead detach it."
+    PARAMETRIZE = (
+        "`{0}` computes `{1}` anew only when its layer is called. Use `torch.nn.utils.parametrizations.{0}`, "
+        "which does so on every access."
+    )
+    CALL_PRUNED = (
+        "Pruning computes `{0}` anew only when its layer is called. Call it, or use `{0}_orig * {0}_mask`."
+    )
 
 
 class GraphFreed(Rule):
@@ -40,9 +74,7 @@ class GraphFreed(Rule):
         backward.raised_at = node
         first = origin_of(node).freed_by if node else None
         if first is None:
-            message = "this graph was freed before recording began, so the line that freed it is not known"
-            fix = "Record from the forward pass on, so that the first backward is seen too."
-            return self.finding(message, fix, failure)
+            return self.unseen("this graph was freed", failure)
 
         saver = origin_of(node).op
         in_a_loop = here is not None and first.op.site == here and not first.nested
@@ -58,46 +90,56 @@ class GraphFreed(Rule):
 
         needed = f"what {doer(saver)} saved" if saver else "a graph built before recording began"
         message = f"backward needs {needed}, which an earlier {first.op.name} has already freed"
-        loop_fix = _fix_for_loop(backward, node, new_user) if in_a_loop and first.accumulates else None
-        return self.finding(message, loop_fix or self._fix(node, first), spans + failure)
+        fix = _fix_for_hook(shared)
+        if not fix and in_a_loop and first.accumulates:
+            fix = self._fix_for_loop(backward, node, shared, new_user)
+        return self.finding(message, fix or self._fix(backward, node, first), spans + failure)
 
-    def _fix(self, node: Any, first: Pass) -> str:
+    def _fix(self, backward: Backward, node: Any, first: Pass) -> str:
         if first.nested:
-            return "Pass `use_reentrant=False`, or hand the checkpointed function this tensor as an argument."
+            return Fix.NOT_REENTRANT
         if not first.accumulates:
-            return (
-                "If the gradient is part of the loss, pass `create_graph=True` to `autograd.grad`. "
-                "If it is only looked at, pass `retain_graph=True`."
-            )
-        leaves = leaves_among(walk([node]))
-        writes = [self.recorder.saved.last_write(storage_of(leaf)) for leaf in leaves]
-        if any(write and write.op.tick > first.op.tick for write in writes):
-            return (
-                "If the second loss should not train the shared part, detach the result that both use. If it "
-                "should, add the losses and call backward once, before any step. `retain_graph=True` will "
-                "not do: the weights have changed since."
-            )
-        return (
-            "If only one loss should train the shared part, give the other a detached copy of its result. "
-            "If both should, add them and call backward once, or pass `retain_graph=True` to the first."
-        )
+            return Fix.KEEP_GRAPH
+        fix = Fix.ADD_BEFORE_STEP if self._was_updated(node, first) else Fix.ADD_OR_RETAIN
+        return f"{fix} {Fix.DETACH_SHARED}" if _trains_something_else(backward) else fix
+
+    def _fix_for_loop(self, backward: Backward, node: Any, shared: Any, new_user: Any) -> str:
+        """The fix where the same line of a loop ran both backward calls."""
+        if new_user is None:
+            return Fix.FORWARD_AGAIN
+        line = site_of_node(node)
+        fresh = [each for each, origin in backward.nodes.items() if not origin.freed_by]
+        if line and line in map(site_of_node, fresh):  # the freed node's line is in the loop too
+            return Fix.DETACH_CARRIED
+        held, first = self.recorder.steps.held(), origin_of(node).freed_by
+        is_trained = not held.isdisjoint(map(id, leaves_among(walk([shared]))))
+        if (
+            first is None
+            or is_trained
+            or self._was_updated(shared, first)
+            or not _trains_something_else(backward)
+        ):
+            return Fix.COMPUTE_ANEW
+        return f"{Fix.COMPUTE_ANEW} {Fix.DETACH_UNTRAINED}"
+
+    def _was_updated(self, node: Any, since: Pass) -> bool:
+        writes = [self.recorder.saved.last_write(storage_of(leaf)) for leaf in leaves_among(walk([node]))]
+        return any(write and write.op.tick > since.op.tick for write in writes)
 
 
-def _fix_for_loop(backward: Backward, node: Any, new_user: Any) -> str:
-    """The fix where the same line of a loop ran both backward calls."""
-    if new_user is None:
-        return "Run the forward pass again before each backward: one graph serves one backward."
-    line = site_of_node(node)
-    fresh = [each for each, origin in backward.nodes.items() if not origin.freed_by]
-    if line and line in map(site_of_node, fresh):  # the freed node's line is in the loop too
-        return (
-            "Something carries its graph into the next iteration. If it is a hidden state or a "
-            "running total, `.detach()` it; if it collects one step's losses, empty it each time."
-        )
-    return (
-        "This result was computed once and serves several backward calls. Compute it anew for each, "
-        "or add the losses and call backward once; or detach it, if its source needs no training."
-    )
+def _trains_something_else(backward: Backward) -> bool:
+    """Whether the loss would still reach a parameter, were it cut from all that the earlier pass freed."""
+    fresh = [origin for origin in backward.nodes.values() if origin.freed_by is None]
+    return bool(leaves_among(child for origin in fresh for child, _ in origin.edges))
+
+
+def _fix_for_hook(shared: Any) -> str | None:
+    """The fix where the stale result is a weight that a hook of torch's should have computed again."""
+    for layer in (layer for model in Names().models for layer in model.modules()):
+        for name, kind in _torch.recomputed_attributes(layer).items():
+            if getattr(layer, name).grad_fn is shared:
+                return Fix.CALL_PRUNED.format(name) if kind == "prune" else Fix.PARAMETRIZE.format(kind, name)
+    return None
 
 
 def _lost_something(node: Any) -> bool:

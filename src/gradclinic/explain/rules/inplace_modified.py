@@ -15,6 +15,8 @@ Fix: compute a new tensor, write to a clone, or finish the backward before the w
 """
 
 import re
+from dataclasses import replace
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 from gradclinic import _torch
@@ -32,6 +34,11 @@ from gradclinic.graph.nodes import saved_tensors
 _STALE = re.compile(r"inplace operation: \[\S+ \[([\d, ]*)\]\].* version (\d+); expected version (\d+)")
 
 
+class Fix(StrEnum):
+    CLONE_VIEW = "Clone the view before writing to it, or compute a new tensor instead of writing."
+    TAKE_VIEW_AGAIN = "Clone the view when you take it, or take it again after the write."
+
+
 class Complaint(NamedTuple):
     """What torch's message says of the tensor."""
 
@@ -41,10 +48,9 @@ class Complaint(NamedTuple):
 
 
 class Culprit(NamedTuple):
-    """The node that raised, the slot and memory that it complained of, and the write, as far as known."""
+    """The node that raised, the memory that it complained of, and the write, as far as known."""
 
     node: Any = None
-    slot: str = ""
     storage: Storage | None = None
     write: Write | None = None
 
@@ -59,7 +65,7 @@ class InplaceModified(Rule):
             return None
         shape = tuple(int(size) for size in re.findall(r"\d+", match[1]))
         complaint = Complaint(shape, saved_version=int(match[3]), version=int(match[2]))
-        node, slot, storage, write = self._find(backward, complaint)
+        node, storage, write = self._find(backward, complaint)
         backward.raised_at = node
 
         names, here = Names(), backward.run.op.site
@@ -71,17 +77,17 @@ class InplaceModified(Rule):
             subject += "" if name else f" that {doer(saver)} saved"
             label = f"saved here by {doer(saver)}, at version {complaint.saved_version}"
             spans = span("origin", saver.site, label)
+        failure = span("failure", here, "needed here")
         if write is None:
-            message = f"{subject} was overwritten before recording began, or out of its sight"
-            fix = "Record from the forward pass on, so that the write is seen too."
-        else:
-            layer = names.module(write.op.layer)
-            writer = f"{doer(write.op)} (`{layer}`)" if layer else doer(write.op)
-            label = f"overwritten here by {writer}, now version {write.after}"
-            spans += cause_spans(write.op.site, label, saver.site if saver else None, here)
-            message = f"{subject} was overwritten before backward used it"
-            fix = fix_for_write(write.op, node, slot, backward, name if parameters else None)
-        return self.finding(message, fix, spans + span("failure", here, "needed here"), parameters)
+            return replace(self.unseen(f"{subject} was overwritten", spans + failure), parameters=parameters)
+        layer = names.module(write.op.layer)
+        writer = f"{doer(write.op)} (`{layer}`)" if layer else doer(write.op)
+        label = f"overwritten here by {writer}, now version {write.after}"
+        spans += cause_spans(write.op.site, label, saver.site if saver else None, here)
+        fix = fix_for_write(write.op, node, storage, backward)
+        return self.finding(
+            f"{subject} was overwritten before backward used it", fix, spans + failure, parameters
+        )
 
     def _find(self, backward: Backward, complaint: Complaint) -> Culprit:
         # The engine runs the newest node first, so the newest that fits the complaint is the one that raised.
@@ -99,8 +105,8 @@ class InplaceModified(Rule):
                 for storage, write in self.recorder.saved.last_writes():
                     is_that_write = write.before < write.after == complaint.version
                     if is_that_write and storage.data_ptr() == stale[0].storage:
-                        return Culprit(node, stale[0].name, storage, write)
-                return Culprit(node, stale[0].name)
+                        return Culprit(node, storage, write)
+                return Culprit(node)
         return Culprit()
 
     def explain_call(self, call: Call, error: RuntimeError) -> Finding | None:
@@ -112,12 +118,12 @@ class InplaceModified(Rule):
             view = (call.targets or call.inputs)[0]
             if "no_grad" not in str(error) and view.grad_fn is not None:
                 spans = span("origin", site_of_node(view.grad_fn), "the view was made here") + spans
-            fix = "Clone the view before writing to it, or compute a new tensor: `a = a + b` for `a += b`."
+            fix = Fix.CLONE_VIEW
         else:
             views = [tensor for tensor in call.inputs if _torch.view_base(tensor) is not tensor]
             writes = list(filter(None, (self.recorder.saved.last_write(storage_of(view)) for view in views)))
             spans = span("cause", writes[0].op.site, "its base was written here") if len(writes) == 1 else ()
-            fix = "Clone the view when you take it, or take it again after the write."
+            fix = Fix.TAKE_VIEW_AGAIN
         spans += span("failure", call.op.site, "refused here")
         return self.finding("autograd cannot follow a write to this kind of view", fix, spans)
 
@@ -131,10 +137,8 @@ def _watched_culprit(node: Any, stale_slots: set[str], complaint: Complaint) -> 
         if not is_stale or saved.fate is None or (saved.shape, saved.version) != complaint[:2]:
             continue
         if saved.fate.write:
-            return Culprit(node, saved.slot, saved.storage(), saved.fate.write)
+            return Culprit(node, saved.storage(), saved.fate.write)
         # A write through `.data` is to blame only if that alias was itself what the node saved.
         if saved.fate.alias_write:
-            through_alias = through_alias or Culprit(
-                node, saved.slot, saved.storage(), saved.fate.alias_write
-            )
+            through_alias = through_alias or Culprit(node, saved.storage(), saved.fate.alias_write)
     return through_alias

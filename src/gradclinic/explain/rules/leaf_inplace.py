@@ -11,6 +11,8 @@ def example():
 Fix: update it under `torch.no_grad()`, or write to a clone if gradients should flow through the write.
 """
 
+from enum import StrEnum
+
 from gradclinic import _torch
 from gradclinic.explain.findings import Finding
 from gradclinic.explain.record.events import Call
@@ -19,6 +21,14 @@ from gradclinic.explain.record.names import Names
 from gradclinic.explain.rules._rule import Rule
 from gradclinic.explain.rules._writes import is_inplace_layer
 from gradclinic.explain.wording import doer, span
+
+
+class Fix(StrEnum):
+    NOT_IN_PLACE = "Build this {} with `inplace=False`, or pass it a `.clone()`."
+    NO_GRAD_OR_CLONE = (
+        "If this sets or updates the value, do it under `with torch.no_grad():`. "
+        "If gradients should flow through it, write to a `.clone()`."
+    )
 
 
 class LeafInplace(Rule):
@@ -35,12 +45,6 @@ class LeafInplace(Rule):
         message = (
             f"{subject} is a leaf that requires grad, and was written {how} while autograd was recording"
         )
-        if is_inplace_layer(call.op):
-            fix = f"Build this {doer(call.op)} with `inplace=False`, or pass it a `.clone()`."
-        else:
-            fix = (
-                "If this sets or updates the value, do it under `with torch.no_grad():`. "
-                "If gradients should flow through it, write to a `.clone()`."
-            )
+        fix = Fix.NOT_IN_PLACE.format(doer(call.op)) if is_inplace_layer(call.op) else Fix.NO_GRAD_OR_CLONE
         spans = span("cause", call.op.site, f"written here by {doer(call.op)}, and refused")
         return self.finding(message, fix, spans, parameters)

@@ -13,56 +13,27 @@ def example():
 Fix: stay with the original tensors and torch's own operations, with gradients on, all the way to the loss.
 """
 
+from enum import StrEnum
+
 from torch import Tensor
 
 from gradclinic.explain.findings import Finding
 from gradclinic.explain.record.backward import node_of
-from gradclinic.explain.record.cuts import Cut, Reason
+from gradclinic.explain.record.cuts import Reason
 from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.events import Backward, Call, Op
 from gradclinic.explain.record.nodes import origin_of
 from gradclinic.explain.record.recorder import Recorder
+from gradclinic.explain.rules import _cuts
 from gradclinic.explain.rules._rule import Rule
 from gradclinic.explain.wording import Spans, span
 from gradclinic.graph.nodes import walk
 
-_STAY_IN_TORCH = "Stay with the original tensors and torch's own operations; `torch.stack` joins several."
 
-# For each reason: what happened on the line, with {} for the call, and the fix.
-_WORDS = {
-    Reason.CHECKPOINT: (
-        "no argument of this reentrant checkpoint requires grad",
-        "Pass `use_reentrant=False`.",
-    ),
-    Reason.FUNCTION: (
-        "no argument of this custom Function requires grad",
-        "Pass the tensors that need gradients to `apply` as arguments of their own.",
-    ),
-    Reason.REBUILT: ("{} keeps the numbers and drops the graph", _STAY_IN_TORCH),
-    Reason.DISCRETE: (
-        "{} has no gradient",
-        "Compute the loss from the scores themselves, or from a smooth stand-in such as softmax.",
-    ),
-    Reason.GRADIENT: (
-        "the gradients computed here have no graph of their own",
-        "Get them from `torch.autograd.grad(..., create_graph=True)`.",
-    ),
-    Reason.SWITCHED_OFF: (
-        "gradients were switched off here",
-        "Have gradients back on before the forward pass that this loss comes from.",
-    ),
-    Reason.DETACHED: ("{} cut the graph here", "Keep the tensor attached on its way to the loss."),
-    Reason.FROZEN: (
-        "`requires_grad` was switched off here",
-        "Call `requires_grad_(True)` on what should be trained.",
-    ),
-    Reason.LEFT_TORCH: ("the value left torch here", _STAY_IN_TORCH),
-    Reason.NEVER_HAD_ONE: (
-        "made here by {}, without `requires_grad`",
-        "Build the loss from tensors that require grad; call `requires_grad_()` before the forward pass.",
-    ),
-}
-_NO_CALL_TO_QUOTE = {"": "leaving torch", ".data =": "assigning to `.data`"}
+class Fix(StrEnum):
+    SAME_TENSOR = (
+        "Ask about the very tensor that went into the forward pass; it must require grad beforehand."
+    )
 
 
 class NoGradPath(Rule):
@@ -94,23 +65,30 @@ class NoGradPath(Rule):
         # The reasons after FROZEN mean only that no graph was seen, so they count for want of a real cut.
         cuts = tuple(cut for cut in cuts if cut.reason <= Reason.FROZEN) or cuts
         failure = span("failure", backward.run.op.site, "a graph is needed here")
+        unseen = (
+            "inside a library" if self.recorder.whole_run else "before recording began, or inside a library"
+        )
         if not cuts or (cuts[0].reason is Reason.NEVER_HAD_ONE and len(cuts) > 2):
-            message += ", and no cut was seen: it never had one, or lost it before recording began"
-            return self.finding(message, _WORDS[Reason.NEVER_HAD_ONE][1], failure)
+            message += f", and no cut was seen: it never had one, or lost it {unseen}"
+            return self.finding(message, _cuts.Fix.REQUIRE_GRAD, failure)
 
+        if (
+            cuts[0].reason is Reason.FROZEN
+        ):  # what was frozen last, such as an adapter, was least likely meant
+            cuts = tuple(sorted(cuts, key=lambda cut: -cut.tick))
         first = cuts[0]
         if first.reason is Reason.LEFT_TORCH:
             cuts = (first,)
         if len({cut.site and cut.site.place for cut in cuts}) > 1:
             message += ": more than one path into it is cut, and some of the cuts may be meant"
-            spans = _cause(first) + _cause(cuts[1])
+            spans = _cuts.cause(first) + _cuts.cause(cuts[1])
         else:
-            spans = _cause(first) + _effect(first)
+            spans = _cuts.cause(first) + _cuts.effect(first)
         if first.site is None:
             frozen = first.reason is Reason.FROZEN
             what = "the parameters were frozen" if frozen else "gradients were switched off"
-            message += f"; {what} before recording began, or inside a library"
-        return self.finding(message, _WORDS[first.reason][1], spans + failure)
+            message += f"; {what} {unseen}"
+        return self.finding(message, _cuts.fix(first), spans + failure)
 
     def _unreached(self, backward: Backward) -> Finding:
         """`autograd.grad` was asked about a tensor that the output was not computed from."""
@@ -127,21 +105,4 @@ class NoGradPath(Rule):
                 spans = span("cause", op.site, "`requires_grad` is switched on here, after the forward pass")
         spans += span("failure", backward.run.op.site, "asked for here")
         message = "the output was not computed from a tensor whose gradient is asked for"
-        fix = "Ask about the very tensor that went into the forward pass; it must require grad beforehand."
-        return self.finding(message, fix, spans)
-
-
-def _cause(cut: Cut) -> Spans:
-    call = _NO_CALL_TO_QUOTE.get(cut.name, f"`{cut.name}`")
-    return span("cause", cut.site, _WORDS[cut.reason][0].format(call))
-
-
-def _effect(cut: Cut) -> Spans:
-    """The line where the cut took effect, if that is another line than its own."""
-    if cut.effect_site is None or (cut.site and cut.site.place == cut.effect_site.place):
-        return ()
-    if cut.reason is Reason.REBUILT:
-        label = "a new tensor is made here"
-    else:
-        label = "called here" if cut.by_decorator else "so this ran without a graph"
-    return span("cause" if cut.site else "related", cut.effect_site, label)
+        return self.finding(message, Fix.SAME_TENSOR, spans)

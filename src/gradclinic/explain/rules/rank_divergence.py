@@ -1,7 +1,8 @@
 """The ranks' weights drifted apart, and nothing raised.
 
 DDP makes the weights equal once, and from then on only averages gradients. The causes are the forward and
-backward whose gradients were never averaged, or else the last write before the weights differed.
+backward whose gradients were never averaged, or else what the ranks did differently when their weights first
+differed: a step, a learning rate, a closure's loss, or a write by hand.
 
 ```python
 def example(rank):
@@ -13,43 +14,59 @@ def example(rank):
 Fix: train through the wrapper, outside `no_sync` before each step, with the same steps on every rank.
 """
 
-import math
-from collections.abc import Sequence
 from dataclasses import replace
+from enum import StrEnum
 from typing import NamedTuple
 
+from gradclinic.explain import source
 from gradclinic.explain.findings import Finding
+from gradclinic.explain.frameworks import Switch, advise
 from gradclinic.explain.group.logs import Group
-from gradclinic.explain.record.averaging import OUTSIDE, Gap, Local, Name, Sample, Samples
+from gradclinic.explain.record import sites
+from gradclinic.explain.record.averaging import OUTSIDE, Gap, Local, Name
+from gradclinic.explain.record.histories import History
+from gradclinic.explain.record.sites import Site
+from gradclinic.explain.rules._parting import differ, differing_weights, trace
 from gradclinic.explain.rules._rule import Rule
-from gradclinic.explain.wording import Spans, quoted, span
+from gradclinic.explain.wording import quoted, sentence, span
+
+
+class Fix(StrEnum):
+    SYNC_LAST = "Run the last forward and backward before each step outside `no_sync`."
+    ONE_BACKWARD = "Compute every output in one wrapped forward, add the losses and call backward once."
+    AVERAGE_BY_HAND = (
+        "All-reduce these gradients and divide by the world size, or call `backward()` on the loss."
+    )
+    WRAP_THEM = "Put them inside the wrapped module, and wrap after adding or unfreezing them."
+
 
 # For each gap in the averaging: the message's end, what the forward line did, and the fix.
-_WORDS = {
+_WORDS: dict[Gap, tuple[str, str, Fix | Switch]] = {
     Gap.NO_SYNC: (
         "the last backward before the step ran under `no_sync`",
         "this forward ran under `no_sync`",
-        "Run the last forward and backward before each step outside `no_sync`.",
+        Fix.SYNC_LAST,
     ),
     Gap.BYPASS: (
         "the forward went round the DDP wrapper",
         "computed here, without the wrapper",
-        "Call the DDP wrapper itself, not `.module` or `.forward` of the model inside, whenever you train.",
+        Switch.CALL_WRAPPER,
     ),
     Gap.LATE: (
         "this backward came after DDP had finished averaging, which it does once for each forward",
         "computed here, outside the wrapped forward",
-        "Compute every output in one wrapped forward, add the losses and call backward once.",
+        Fix.ONE_BACKWARD,
     ),
-    Gap.AUTOGRAD_GRAD: (
-        "DDP averages only what `backward()` leaves in `.grad`",
+    Gap.IN_FORWARD: (
+        "this backward ran inside DDP's forward, before DDP was ready for it",
         "",
-        "Call `backward()` on the loss, or all-reduce these gradients yourself.",
+        Switch.BACKWARD,
     ),
+    Gap.AUTOGRAD_GRAD: ("DDP averages only what `backward()` leaves in `.grad`", "", Fix.AVERAGE_BY_HAND),
     Gap.UNKNOWN_TO_DDP: (
         "DDP knows only the parameters that its module had, with `requires_grad`, when it was wrapped",
         "used here",
-        "Put them inside the wrapped module, or wrap again after adding or unfreezing them.",
+        Fix.WRAP_THEM,
     ),
 }
 
@@ -70,94 +87,100 @@ class Suspicion(NamedTuple):
 
 class Evidence(NamedTuple):
     suspicions: list[Suspicion]
-    samples: Samples
+    histories: dict[tuple[int, tuple[int, ...]], History]  # by the wrapper, and the ranks that share it
+    by_hand: set[Name]  # the weights that the program's own collectives keep in step
+    files: tuple[str, ...]
 
 
 class RankDivergence(Rule):
     kind = "rank_divergence"
     lesson = "08_hangs_and_drift"
+    group_decides = True
 
     def conclude(self) -> list[Finding]:
-        """A rank that is on its own can be sure only of the parameters inside a wrapped module."""
-        if self.recorder.send:
-            return []
-        suspicions = self._suspicions()
+        """A rank on its own cannot compare weights. It can be sure only of what DDP did not average."""
+        suspicions = self._suspicions("this rank's own gradients, not the average, updated")
         return [each.finding for each in suspicions if all(name.wrapper != OUTSIDE for name in each.norms)]
 
-    def evidence(self) -> Evidence:
-        return Evidence(self._suspicions(), self.recorder.averaging.samples())
+    def evidence(self) -> Evidence | None:
+        if not self.recorder.ddp.count:
+            return None
+        suspicions, histories = (
+            self._suspicions("the ranks drift apart in"),
+            self.recorder.histories.as_data(),
+        )
+        return Evidence(suspicions, histories, self.recorder.averaging.by_hand, tuple(sites.files_seen))
 
-    def _suspicions(self) -> list[Suspicion]:
+    def _suspicions(self, claim: str) -> list[Suspicion]:
         """One for each backward whose unaveraged gradients were used in an update."""
         by_cause: dict[object, tuple[Local, dict[Name, Norms]]] = {}
         for name, local, first_norm, last_norm in self.recorder.averaging.local_updates(since=self.began):
             _, norms = by_cause.setdefault((local.gap, local.backward, name.wrapper == OUTSIDE), (local, {}))
             norms[name] = Norms(first_norm, last_norm)
-        return [Suspicion(self._explain(local, list(norms)), norms) for local, norms in by_cause.values()]
+        return [
+            Suspicion(self._explain(claim, local, list(norms)), norms) for local, norms in by_cause.values()
+        ]
 
-    def _explain(self, local: Local, weights: list[Name]) -> Finding:
-        reason, forward_label, fix = _WORDS[local.gap]
-        names = tuple(name.parameter for name in weights)
+    def _explain(self, claim: str, local: Local, weights: list[Name]) -> Finding:
+        reason, forward_label, remedy = _WORDS[local.gap]
         spans = span("cause", local.forward, forward_label)
+        if isinstance(remedy, Switch):
+            advice = advise(remedy, local.modules, [local.backward.file] if local.backward else [])
+            fix = sentence(f"whenever you train, {advice.words}")
+            spans = (
+                span("cause", _just_before(local.backward, advice.lines), "the wrapper is left out here")
+                or spans
+            )
+        else:
+            fix = remedy
         spans += span("cause", local.backward, "these gradients were never averaged")
         spans += span("failure", local.step, "each rank steps on its own gradients here")
-        return self.finding(f"the ranks drift apart in {quoted(names)}: {reason}", fix, spans, names)
+        names = tuple(name.parameter for name in weights)
+        return self.finding(f"{claim} {quoted(names)}: {reason}", fix, spans, names)
 
     @classmethod
     def conclude_group(cls, group: Group) -> list[Finding]:
-        """Keep the suspicions that the weights bear out. Weights that differ with no suspect are told too."""
+        """Keep the suspicions that the weights bear out. Weights that differ with no suspect are traced."""
         ranks: list[Evidence] = group.evidence(cls.kind)
         if len(ranks) < 2 or group.fell_out_of_step:
             return []
-        differing = _differing([evidence.samples for evidence in ranks])
-        latest = {wrapper: names for (wrapper, _), names in differing.items()}
-        still_differ = {name for names in latest.values() for name in names}
-        findings = [
-            replace(suspicion.finding, ranks=(rank,))
-            for rank, evidence in enumerate(ranks)
-            for suspicion in evidence.suspicions
-            if any(_is_borne_out(name, ranks, still_differ) for name in suspicion.norms)
-        ]
-        if findings or not still_differ:
-            return findings
-        turn, names = next((turn, names) for turn, names in differing.items() if still_differ & set(names))
-        return [cls._without_suspect(names, [evidence.samples[turn] for evidence in ranks])]
-
-    @classmethod
-    def _without_suspect(cls, weights: list[Name], samples: Sequence[dict[Name, Sample]]) -> Finding:
-        spans: Spans = ()
-        for site in dict.fromkeys(sample[weights[0]].last_write for sample in samples):
-            spans += span("cause", site, "last written here before they differed")
-        names = tuple(name.parameter for name in weights)
-        message = (
-            f"the ranks hold different values of {quoted(names)}, although their gradients were averaged"
-        )
-        fix = (
-            "DDP copies weights only when it wraps them. Load and initialise before wrapping, and give every "
-            "rank the same steps at the same learning rate."
-        )
-        return cls.finding(message, fix, spans[:2], names, tuple(range(len(samples))))
+        by_hand = set().union(*(evidence.by_hand for evidence in ranks))
+        findings = []
+        wrappers = dict.fromkeys(key for evidence in ranks for key in evidence.histories)
+        for wrapper, members in [*wrappers, (OUTSIDE, tuple(range(len(ranks))))]:
+            peers = {rank: ranks[rank] for rank in members}
+            known = {rank: each.histories.get((wrapper, members)) for rank, each in peers.items()}
+            histories = {rank: history for rank, history in known.items() if history}
+            names = differing_weights(list(histories.values())) if len(histories) == len(members) else []
+            names = [name for name in names if Name(wrapper, name) not in by_hand]
+            borne_out = [
+                replace(suspicion.finding, ranks=(rank,))
+                for rank, evidence in peers.items()
+                for suspicion in evidence.suspicions
+                if any(
+                    _is_borne_out(name, list(peers.values()), names)
+                    for name in suspicion.norms
+                    if name.wrapper == wrapper
+                )
+            ]
+            findings += borne_out
+            if names and not borne_out:
+                reason, fix, spans = trace(histories, ranks[members[0]].files)
+                message = f"the ranks hold different values of {quoted(names)}: {reason}"
+                findings.append(cls.finding(message, fix, spans, tuple(names), members))
+        return findings
 
 
-def _differing(ranks: list[Samples]) -> dict[tuple[int, int], list[Name]]:
-    """For each moment at which every rank took a sample, earliest first, the weights that differed."""
-    differing = {}
-    for turn in sorted(set.intersection(*map(set, ranks))):
-        samples = [rank[turn] for rank in ranks]
-        shared = [name for name in samples[0] if all(name in sample for sample in samples)]
-        differing[turn] = [name for name in shared if _differ([sample[name].norm for sample in samples])]
-    return differing
+def _just_before(site: Site | None, lines: tuple[Site, ...]) -> Site | None:
+    """The last of these lines that runs before this one in the same loop."""
+    loops = [guard for guard in source.guards([site] if site else []) if guard.gate is source.Gate.LOOP]
+    earlier = [each for each in lines if site and loops and loops[0].covers(each) and each.line <= site.line]
+    return earlier[-1] if earlier else None
 
 
-def _is_borne_out(name: Name, ranks: list[Evidence], still_differ: set[Name]) -> bool:
+def _is_borne_out(name: Name, ranks: list[Evidence], still_differ: list[str]) -> bool:
     norms = [each.norms[name] for evidence in ranks for each in evidence.suspicions if name in each.norms]
     if len(norms) < len(ranks):  # not every rank suspects it
-        return name in still_differ
+        return name.parameter in still_differ
     # A parameter that began unequal, outside every wrapper, is each rank's own on purpose.
-    return _differ([each.last for each in norms]) and not _differ([each.first for each in norms])
-
-
-def _differ(values: list[float]) -> bool:
-    if all(map(math.isnan, values)):
-        return False
-    return not all(math.isclose(value, values[0], rel_tol=1e-6) for value in values)
+    return differ([each.last for each in norms]) and not differ([each.first for each in norms])

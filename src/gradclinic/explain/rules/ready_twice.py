@@ -15,11 +15,24 @@ Fix: compute every output in one wrapped forward, call backward once, and checkp
 `use_reentrant=False`.
 """
 
+from enum import StrEnum
+
 from gradclinic.explain.findings import Finding
+from gradclinic.explain.frameworks import Advice, Switch, advise
+from gradclinic.explain.record import sites
 from gradclinic.explain.record.events import Backward, Op, Pass
 from gradclinic.explain.record.reducer import Mark, Reducer
 from gradclinic.explain.rules._rule import Rule
-from gradclinic.explain.wording import Spans, quoted, shows, span
+from gradclinic.explain.wording import Spans, quoted, sentence, shows, span
+
+
+class Fix(StrEnum):
+    INSIDE_FORWARD = "Compute this term inside the wrapped `forward`, and return it."
+    ONE_FORWARD = "DDP searches only the last forward. Do both in one forward call."
+    NO_SEARCH = "Together they use every parameter, so you may instead {}."
+    RETURN_IT = "Return everything that the loss uses from `forward`, as tensors in a tuple, list or dict."
+    ONE_BACKWARD = "Compute every output in one wrapped forward, add the losses and call backward once."
+
 
 Story = tuple[str, str, Spans]  # how it came about, the fix, and the lines
 
@@ -34,8 +47,7 @@ class ReadyTwice(Rule):
         for reducer in self.recorder.ddp.reducers.values():
             if twice := {key: marks for key, marks in reducer.marks.items() if len(marks) > 1}:
                 return self._explain(reducer, twice)
-        message = "a parameter was marked ready twice, the first time unseen"
-        return self.finding(message, "Record from the first forward pass on.")
+        return self.unseen("a parameter was marked ready twice, the first time")
 
     def _explain(self, reducer: Reducer, twice: dict[int, list[Mark]]) -> Finding:
         first, second, *_ = next(iter(twice.values()))
@@ -61,21 +73,28 @@ def _first_as_unused(reducer: Reducer, forward: Op, run: Pass, uses: tuple[Op, .
     outside = [use for use in uses if reducer.forward_of(use) is None]
     earlier = [each.op for each in map(reducer.forward_of, uses) if each and each.op is not forward]
     if run.nested:
-        fix = "Pass `use_reentrant=False` to the checkpoint, or drop `find_unused_parameters=True`."
-        spans = search + span("cause", run.op.site, "this reentrant checkpoint hides it from DDP's search")
+        advice = _not_reentrant(reducer, run.op)
+        fix = sentence(advice.words)
+        hides = span(
+            "cause", advice.line or run.op.site, "this reentrant checkpoint hides it from DDP's search"
+        )
+        spans = hides if run.op.site == forward.site else search + hides  # a framework's loop does both
     elif outside:
-        fix = "Compute this term inside the wrapped `forward`, and return it."
+        fix = Fix.INSIDE_FORWARD
         spans = search + span("cause", outside[0].site, "used here, outside the wrapped forward")
     elif earlier:
-        fix = (
-            "DDP searches only the last forward. Do both in one forward call; or, if together they use "
-            "every parameter, drop `find_unused_parameters=True`."
-        )
+        fix = Fix.ONE_FORWARD
+        if all(
+            key in reducer.last_use and reducer.last_use[key].tick > earlier[0].tick for key in reducer.names
+        ):
+            fix += (
+                f" {Fix.NO_SEARCH.format(advise(Switch.NO_FIND_UNUSED, reducer.built.route.modules).words)}"
+            )
         spans = (
             span("cause", earlier[0].site, "this earlier forward used it, and sends the gradient") + search
         )
     else:
-        fix = "Return everything that the loss uses from `forward`, as tensors in a tuple, list or dict."
+        fix = Fix.RETURN_IT
         label = "used here, for a result that reaches the loss but not DDP's search"
         spans = search + span("cause", uses[0].site if uses else None, label)
     return how, fix, spans
@@ -91,13 +110,21 @@ def _by_checkpoint(reducer: Reducer, first: Mark, second: Mark) -> Story:
             outside = [use for use in mark.uses if reducer.forward_of(use) is None]
             use = (outside or mark.uses or [mark.run.op])[0]
             spans += span("cause", use.site, f"{marked} through this use, outside the checkpoint")
-    fix = "Pass `use_reentrant=False` to the checkpoint: its gradients then arrive in the one backward."
-    return "each reentrant checkpoint runs a backward of its own", fix, spans
+    checkpoint = next(mark.run.op for mark in (first, second) if mark.run and mark.run.nested)
+    advice = _not_reentrant(reducer, checkpoint)
+    spans = span("cause", advice.line, "reentrant checkpoints are chosen here") or spans
+    return "each reentrant checkpoint runs a backward of its own", sentence(advice.words), spans
+
+
+def _not_reentrant(reducer: Reducer, checkpoint: Op) -> Advice:
+    """A checkpoint that a library's own layer made has its switch in that library."""
+    layer = checkpoint.layer
+    modules = () if layer is None else (*reducer.built.route.modules, type(layer).__module__)
+    return advise(Switch.NOT_REENTRANT, modules, sites.files_seen)
 
 
 def _by_two_backwards(forward: Op, first: Pass, second: Pass) -> Story:
     spans = span("origin", forward.site, "this forward prepares DDP for one backward")
     spans += span("cause", first.op.site, "marked here")
     spans += span("cause", second.op.site, "marked again here")
-    fix = "Compute every output in one wrapped forward, add the losses and call backward once."
-    return "by two backward calls after one DDP forward", fix, spans
+    return "by two backward calls after one DDP forward", Fix.ONE_BACKWARD, spans

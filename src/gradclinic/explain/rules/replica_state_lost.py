@@ -18,10 +18,19 @@ def example():
 Fix: return the value from `forward`, or use DistributedDataParallel.
 """
 
+from enum import StrEnum
+
 from gradclinic.explain.findings import Finding
 from gradclinic.explain.record.attributes import Misread
 from gradclinic.explain.rules._rule import Rule
 from gradclinic.explain.wording import span
+
+
+class Fix(StrEnum):
+    RETURN_IT = (
+        "Return the value from `forward` and pass it back in, or compute it again where it is needed. "
+        "Under DistributedDataParallel the attribute would survive."
+    )
 
 
 class ReplicaStateLost(Rule):
@@ -39,10 +48,6 @@ class ReplicaStateLost(Rule):
     def _explain(self, misread: Misread) -> Finding:
         stray = misread.stray
         message = f"`{stray.name}` was assigned on a replica, which DataParallel throws away after each call"
-        fix = (
-            "Return the value from `forward` and pass it back in, or compute it again where it is needed. "
-            "Under DistributedDataParallel the attribute would survive."
-        )
         spans = span("cause", stray.site, "assigned here, on a replica")
         spans += span("failure", misread.site, "read here, where it never arrived")
-        return self.finding(message, fix, spans)
+        return self.finding(message, Fix.RETURN_IT, spans)

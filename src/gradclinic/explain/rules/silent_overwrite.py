@@ -16,6 +16,7 @@ Fix: write after the backward, or give the earlier op a copy.
 """
 
 import re
+from enum import StrEnum
 from typing import Any
 
 from torch import Tensor
@@ -44,6 +45,10 @@ _READ_FOR = {
     "NormBackward0": {"weight": 0},
 }
 _SHAPE_ONLY = re.compile(r"NllLoss|.*Pool|Gather|.*Pad")  # these save their input for its shape
+
+
+class Fix(StrEnum):
+    COPY_ARRAY = "Give one side a copy: `torch.tensor(array)`, or `tensor.numpy().copy()`."
 
 
 class SilentOverwrite(Rule):
@@ -86,7 +91,7 @@ class SilentOverwrite(Rule):
         if candidates and not any(
             now is None or same_values(before, _as_backward_reads(node, now)) for now in candidates
         ):
-            self._report(snapshot, saved.op, storage, node, saved.slot, backward)
+            self._report(snapshot, saved.op, storage, node, backward)
 
     def _report(
         self,
@@ -94,7 +99,6 @@ class SilentOverwrite(Rule):
         saver: Op,
         storage: memory.Storage | None,
         node: Any = None,
-        slot: str = "",
         backward: Backward | None = None,
     ) -> None:
         write = snapshot.change or self._last_write_since(saver, storage)
@@ -107,12 +111,12 @@ class SilentOverwrite(Rule):
         if write is None or write.effect is Effect.TO_NUMPY:
             why = "Writes from outside torch, as through NumPy, move no version"
             spans += span("cause", write.site if write else None, "NumPy got its memory here")
-            fix = "Give one side a copy: `torch.tensor(array)`, or `tensor.numpy().copy()`."
+            fix: str = Fix.COPY_ARRAY
         else:
             in_a_slot = snapshot.need is Need.SLOT
             why = "This write moves no version" if in_a_slot else "A checkpoint checks no versions"
             spans += cause_spans(write.site, f"overwritten here by {doer(write)}", saver.site, failure)
-            fix = fix_for_write(write, node, slot, backward, name if parameters else None)
+            fix = fix_for_write(write, node, storage, backward)
         spans += span("failure", failure, "used here, with the new values")
         subject = f"`{name}`" if name else f"a saved tensor of shape {list(snapshot.view[2])}"
         message = f"{subject} changed before backward used it. {why}, so nothing raised"

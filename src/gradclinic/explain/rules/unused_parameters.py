@@ -17,29 +17,38 @@ Fix: use the result in the loss, freeze or remove the layer before wrapping, or 
 """
 
 from dataclasses import replace
+from enum import StrEnum
 
-from gradclinic.explain.findings import Finding, message_of
+from gradclinic.explain.findings import Finding
+from gradclinic.explain.frameworks import Switch, advise
 from gradclinic.explain.group.logs import Group
-from gradclinic.explain.record import sites
-from gradclinic.explain.record.reducer import Shortfall
+from gradclinic.explain.record.reducer import Forward, Reducer, Shortfall
 from gradclinic.explain.rules._rule import Rule
 from gradclinic.explain.wording import Spans, named_ranks, quoted, span
+
+
+class Fix(StrEnum):
+    KEEP_TO_THEM = (
+        "A static graph must use the same parameters in every iteration. Keep to them; or {}, and {}."
+    )
+    USE_IT = "Use that result in the loss, or freeze or remove the layer before wrapping."
+    RUN_THEM = "Run them in every forward on every rank; an empty selection counts."
+    REMOVE_THEM = "If they are never used, remove them, or freeze them before wrapping."
+    IDLE_AT_TIMES = "If they are meant to be idle at times, {}."
+    AND_CHECKPOINT = "That search cannot see into a reentrant checkpoint, so also {}."
 
 
 class UnusedParameters(Rule):
     kind = "unused_parameters"
     lesson = "04_how_ddp_syncs"
 
-    def explain_error(self, error: BaseException) -> Finding | None:
-        if "Expected to have finished reduction" not in message_of(error):
+    def explain_ddp_forward(self, reducer: Reducer, forward: Forward, error: RuntimeError) -> Finding | None:
+        if "Expected to have finished reduction" not in str(error):
             return None
-        raised_at = sites.raised_at(error.__traceback__)
-        failure = span("failure", raised_at, "the next forward finds the reduction unfinished")
-        reducer = self.recorder.ddp.last_called
-        shortfall = reducer.shortfall() if reducer else None
+        failure = span("failure", forward.op.site, "the next forward finds the reduction unfinished")
+        shortfall = reducer.shortfall()
         if shortfall is None:
-            message = "some parameters got no gradient, and it cannot be told which"
-            return self.finding(message, "Record from the first forward pass on.", failure)
+            return self.unseen("some parameters missed their gradient", failure)
         return self._explain(shortfall, failure)
 
     @classmethod
@@ -64,22 +73,23 @@ class UnusedParameters(Rule):
             spans = span("cause", shortfall.last_use, "computed here, but the result does not reach the loss")
         else:
             spans = span("related", shortfall.forward, "this forward built no graph with them")
-        spans += span("related", shortfall.backward, "this backward never reached them")
+        if shortfall.backward != shortfall.forward:  # in a framework's loop they are one line
+            spans += span("related", shortfall.backward, "this backward never reached them")
         message = f"{quoted(shortfall.names)} got no gradient, so DDP's reduction never finished"
         return cls.finding(message, _fix(shortfall), spans + failure, shortfall.names)
 
 
 def _fix(shortfall: Shortfall) -> str:
+    modules = shortfall.built.route.modules
+    find_unused = advise(Switch.FIND_UNUSED, modules).words
     if shortfall.static:
-        return (
-            "With `static_graph=True` every iteration must use the same parameters. Drop it, or keep to them."
-        )
+        return Fix.KEEP_TO_THEM.format(advise(Switch.NO_STATIC_GRAPH, modules).words, find_unused)
     if shortfall.used_since_forward:
-        fix = "Use that result in the loss, or freeze or remove the layer before wrapping."
-    elif shortfall.ever_used:
-        fix = "Run them in every forward on every rank; an empty selection counts."
+        fixes: list[str] = [Fix.USE_IT]
     else:
-        fix = "Remove them, or freeze them before wrapping: DDP waits for all that required grad then."
+        fixes = [Fix.RUN_THEM if shortfall.ever_used else Fix.REMOVE_THEM]
     if not shortfall.finds_unused:
-        fix += " If they are meant to be idle at times, pass `find_unused_parameters=True`."
-    return fix
+        fixes.append(Fix.IDLE_AT_TIMES.format(find_unused))
+        if shortfall.reentrant:
+            fixes.append(Fix.AND_CHECKPOINT.format(advise(Switch.NOT_REENTRANT, modules).words))
+    return " ".join(fixes)

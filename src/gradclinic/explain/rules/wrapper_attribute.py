@@ -14,10 +14,12 @@ Fix: go through `.module` for everything but the forward pass.
 
 import re
 import sys
+from enum import StrEnum
 
 from torch import nn
 
 from gradclinic.explain.findings import Finding, message_of
+from gradclinic.explain.frameworks import Switch, advise
 from gradclinic.explain.record import sites
 from gradclinic.explain.record.attributes import WRAPPERS, Misread, modules_inside
 from gradclinic.explain.record.recorder import Recorder
@@ -28,15 +30,22 @@ from gradclinic.explain.wording import quoted, span
 _NO_CONTAINER = re.compile(r"'(\w*DataParallel)'.* (not subscriptable|not iterable|no len|item assign)")
 
 
+class Fix(StrEnum):
+    ASSIGN_INSIDE = "Assign to `.module.{}`."
+    INDEX_INSIDE = "Index or iterate over `.module`. Keep calling the wrapper itself for the forward pass."
+    REACH_INSIDE = "Use `{}.{}`. A training forward must still go through the wrapper itself."
+    DROP_MODULE = 'Drop `.module`, or write `getattr(model, "module", model)` to serve both cases.'
+    SAVE_INSIDE = 'Save `model.module.state_dict()`, or take "module." out of the keys before loading.'
+    LOAD_INSIDE = "Load into `model.module`, or load before wrapping."
+
+
 class WrapperAttribute(Rule):
     kind = "wrapper_attribute"
     lesson = "07_dataparallel_attributes"
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
-        self._loads: dict[
-            int, Finding | None
-        ] = {}  # what was wrong with each module's latest load, by its id
+        self._loads: dict[int, Finding | None] = {}  # what was wrong with each module's latest load
         self._refused_load: Finding | None = None
 
     def explain_error(self, error: BaseException) -> Finding | None:
@@ -56,23 +65,25 @@ class WrapperAttribute(Rule):
         message = f"`{stray.name}` was set on the {stray.wrapper} wrapper, and the module inside never got it"
         spans = span("cause", stray.site, "set on the wrapper here")
         spans += span("failure", misread.site, "read here, where it never arrived")
-        return self.finding(message, f"Assign to `.module.{stray.name}`.", spans)
+        return self.finding(message, Fix.ASSIGN_INSIDE.format(stray.name), spans)
 
     def _asked_wrong_object(self, error: BaseException) -> Finding | None:
         """The error of asking a wrapper for what its module has, or a plain module for its `.module`."""
         if isinstance(error, TypeError) and (match := _NO_CONTAINER.search(message_of(error))):
             message = f"{match[1]} does not pass indexing, iteration or `len` on to the module inside"
-            fix = "Index or iterate over `.module`. Keep calling the wrapper itself for the forward pass."
+            fix: str = Fix.INDEX_INSIDE
         elif not (isinstance(error, AttributeError) and isinstance(error.obj, nn.Module) and error.name):
             return None
         elif isinstance(error.obj, WRAPPERS) and any(
             hasattr(m, error.name) for m in modules_inside(error.obj)
         ):
             message = f"`{error.name}` belongs to the module inside the {type(error.obj).__name__} wrapper"
-            fix = f"Use `.module.{error.name}`. A training forward must still go through the wrapper itself."
+            reducer = self.recorder.ddp.reducers.get(error.obj.module)
+            unwrap = advise(Switch.UNWRAP, reducer.built.route.modules if reducer else ())
+            fix = Fix.REACH_INSIDE.format(unwrap.words, error.name)
         elif error.name == "module":
             message = f"this {type(error.obj).__name__} is not wrapped, so it has no `.module`"
-            fix = 'Drop `.module`, or write `getattr(model, "module", model)` to serve both cases.'
+            fix = Fix.DROP_MODULE
         else:
             return None
         spans = span("cause", sites.raised_at(error.__traceback__), "asked of the wrong object here")
@@ -98,10 +109,10 @@ class WrapperAttribute(Rule):
             message = (
                 "the keys were saved from a wrapper, so they carry a `module.` that this model's names lack"
             )
-            fix = 'Save `model.module.state_dict()`, or take "module." out of the keys before loading.'
+            fix: str = Fix.SAVE_INSIDE
         else:
             message = "this model is wrapped, so its names carry a `module.` that the keys lack"
-            fix = "Load into `model.module`, or load before wrapping."
+            fix = Fix.LOAD_INSIDE
         fix += " `strict=False` only hides it: those weights stay as they were."
         spans = span("cause", sites.here(sys._getframe()), f"{quoted(missed, 1)} found no home here")
         return self.finding(message, fix, spans, tuple(map(_unwrapped, missed)))

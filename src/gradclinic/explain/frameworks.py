@@ -1,0 +1,121 @@
+"""How Lightning, the Trainer, accelerate and PEFT spell torch's switches. None of them is imported.
+
+A framework is known by its modules on the stack. tests/frameworks applies every entry to its current release.
+"""
+
+from collections.abc import Iterable, Sequence
+from enum import Enum
+from typing import NamedTuple
+
+from gradclinic.explain import source
+from gradclinic.explain.record.sites import Site
+
+
+class Switch(Enum):
+    """What a fix may ask for, in the words that suit plain torch."""
+
+    FIND_UNUSED = "pass `find_unused_parameters=True`"
+    NO_FIND_UNUSED = "drop `find_unused_parameters=True`"
+    NO_STATIC_GRAPH = "drop `static_graph=True`"
+    NOT_REENTRANT = "pass `use_reentrant=False` to the checkpoint"
+    CALL_WRAPPER = "call the DDP wrapper itself, not `.module` or the model inside"
+    UNWRAP = ".module"
+    BACKWARD = "return the loss from `forward`, and call backward outside it"
+    UNFREEZE = "call `requires_grad_(True)` on the parameters that should be trained, and on no others"
+    SHARE_METRIC = "all-reduce the metric before the scheduler's `step`"
+    REDUCE_EVERYWHERE = "run it on every rank"
+
+
+class Spelling(NamedTuple):
+    words: str  # with {} for the keyword
+    keywords: tuple[str, ...] = ()  # that mark the user's line; the first is the current name
+
+
+_LIGHTNING = {
+    Switch.FIND_UNUSED: Spelling(
+        'use `strategy="ddp_find_unused_parameters_true"`, or `DDPStrategy(find_unused_parameters=True)`'
+    ),
+    Switch.NO_FIND_UNUSED: Spelling('use `strategy="ddp"`'),
+    Switch.BACKWARD: Spelling("call `self.manual_backward(loss)` in place of `loss.backward()`"),
+    Switch.SHARE_METRIC: Spelling("log the monitored metric with `sync_dist=True`", ("monitor",)),
+    Switch.REDUCE_EVERYWHERE: Spelling(
+        "call `self.log` on every rank, or drop `sync_dist` and pass `rank_zero_only=True`", ("sync_dist",)
+    ),
+}
+_FABRIC = {
+    Switch.FIND_UNUSED: Spelling("use `strategy=DDPStrategy(find_unused_parameters=True)`"),
+    Switch.CALL_WRAPPER: Spelling("call the model that `fabric.setup` returned"),
+}
+_TRAINER = {
+    Switch.FIND_UNUSED: Spelling("pass `ddp_find_unused_parameters=True` to `TrainingArguments`"),
+    Switch.NO_FIND_UNUSED: Spelling("pass `ddp_find_unused_parameters=False` to `TrainingArguments`"),
+    Switch.NO_STATIC_GRAPH: Spelling("drop `ddp_static_graph=True`"),
+    Switch.NOT_REENTRANT: Spelling(
+        'pass `{}={{"use_reentrant": False}}` to `TrainingArguments`',
+        ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"),
+    ),
+}
+_TRANSFORMERS = {
+    Switch.NOT_REENTRANT: Spelling(
+        'call `{}({{"use_reentrant": False}})` on the model',
+        ("activation_checkpointing_enable", "gradient_checkpointing_enable"),
+    ),
+}
+_ACCELERATE = {
+    Switch.FIND_UNUSED: Spelling(
+        "give `Accelerator` `kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)]`"
+    ),
+    Switch.CALL_WRAPPER: Spelling(
+        "call the model that `accelerator.prepare` returned, not the one from `unwrap_model`",
+        ("unwrap_model",),
+    ),
+    Switch.UNWRAP: Spelling("accelerator.unwrap_model(model)"),
+}
+_PEFT = {
+    Switch.UNFREEZE: Spelling(
+        "load the adapter with `is_trainable=True`, or give a new one's config `inference_mode=False`. "
+        "`requires_grad_(True)` on the model would unfreeze its base too"
+    ),
+}
+
+# By the start of a module's name. One framework may run on another, so the outer ones come first.
+SPELLINGS: dict[tuple[str, ...], dict[Switch, Spelling]] = {
+    ("lightning.pytorch", "pytorch_lightning."): _LIGHTNING,
+    ("lightning.fabric", "lightning_fabric."): _FABRIC,
+    ("transformers.trainer",): _TRAINER,
+    ("peft.",): _PEFT,
+    ("transformers.",): _TRANSFORMERS,
+    ("accelerate.",): _ACCELERATE,
+}
+# Lightning reduces what `self.log` was given long after that line has run, in this function.
+REDUCES_LOGGED_VALUES = "_sync_ddp"
+
+
+class Advice(NamedTuple):
+    words: str
+    lines: tuple[Site, ...] = ()  # where the user's code spells the switch
+
+    @property
+    def line(self) -> Site | None:
+        """The one such line, if there is no doubt."""
+        return self.lines[0] if len(self.lines) == 1 else None
+
+
+def advise(switch: Switch, modules: Sequence[str], files: Iterable[str] = ()) -> Advice:
+    """How to ask for this in a program that runs through these modules, and was written in these files."""
+    spellings = [table[switch] for table in _tables(modules) if switch in table]
+    if not spellings:
+        return Advice(switch.value)
+    files = list(files)
+    for words, keywords in spellings:
+        if found := source.lines_that_spell(keywords, files):
+            return Advice(words.format(found[0][1]), tuple(site for site, _ in found))
+    return Advice(spellings[0].words.format(*spellings[0].keywords))
+
+
+def is_in_use(modules: Sequence[str]) -> bool:
+    return bool(_tables(modules))
+
+
+def _tables(modules: Sequence[str]) -> list[dict[Switch, Spelling]]:
+    return [table for starts, table in SPELLINGS.items() if any(name.startswith(starts) for name in modules)]

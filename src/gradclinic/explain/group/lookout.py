@@ -1,0 +1,150 @@
+"""In a rank that the script has started: look out for the trouble that would leave the run with no report.
+
+The script's own process reports at its end. It never gets there if the ranks hang. And where it is a rank
+itself, as under Lightning, it may be aborted by a collective that does not fit, or killed when a peer dies.
+"""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from gradclinic.explain.findings import Error
+from gradclinic.explain.group import logs
+from gradclinic.explain.group.folder import Job, Process, Reader, Writer, jobs
+from gradclinic.explain.group.logs import Ending, Group, proves_hang
+from gradclinic.explain.record.collectives import Collective, Member
+
+HANG = Error("timeout", "the ranks hang")
+MISFIT = Error("aborted", "the ranks entered collectives that do not fit each other")
+
+
+class Verdict(NamedTuple):
+    """Sent by a rank that has seen the job's end coming."""
+
+    error: Error
+
+
+class Lookout:
+    def __init__(self, folder: Path, script_pid: int, publish: Callable[[list[Process], bool], int]) -> None:
+        """`publish(processes, is_final)` shows the report for what these have sent so far."""
+        self._folder, self._script_pid, self._publish = folder, script_pid, publish
+        self.writer, self.reader = Writer(folder), Reader(folder)
+        self._member: Member | None = None
+        self._ended = threading.Event()
+
+    def send(self, record: Any) -> None:
+        self.writer.send(record)
+        if isinstance(record, Member) and self._member is None:
+            self._member = record
+            if record.rank == 0:
+                threading.Thread(target=self._watch, name="gradclinic-explain", daemon=True).start()
+        elif isinstance(record, Collective) and self._will_not_fit(record):
+            self._report_early(MISFIT)
+
+    def end(self, failed: bool) -> None:
+        """This process has sent its report."""
+        self._ended.set()
+        script = self._script_as_a_peer() if failed else None
+        deadline = time.monotonic() + logs.SETTLE_SECONDS
+        while script and script.is_at_work and time.monotonic() < deadline:
+            time.sleep(0.05)
+            self.reader.read(self._script_pid)
+        if script and script.report is None:
+            self._report_early(None)
+        self.writer.close()
+
+    def _script_as_a_peer(self) -> Process | None:
+        """The script's own process, if it is another rank of this job."""
+        if self._member is None or os.getpid() == self._script_pid:
+            return None
+        processes = self.reader.read(self._script_pid)
+        return next(
+            (each for each in processes if each.pid == self._script_pid and self._is_peer(each)), None
+        )
+
+    def _is_peer(self, process: Process) -> bool:
+        return any(self._member and each[1:] == self._member[1:] for each in process.memberships[:1])
+
+    def _will_not_fit(self, mine: Collective) -> bool:
+        """Whether a peer is waiting in another collective at this turn, and the script's process is involved.
+
+        Each rank sends its own before it looks, so the later of two always sees the earlier.
+        """
+        if self._member is not None and os.getpid() == self._script_pid:
+            peers = [each for each in self.reader.read() if self._is_peer(each) and each.report is None]
+        else:
+            peers = list(filter(None, [self._script_as_a_peer()]))
+        for peer in peers:
+            theirs = next((each for each in reversed(peer.records) if isinstance(each, Collective)), mine)
+            same_turn = (theirs.group, theirs.how.number) == (mine.group, mine.how.number)
+            if same_turn and theirs.signature != mine.signature:
+                return True
+        return False
+
+    def _report_early(self, error: Error | None) -> None:
+        try:
+            (self._folder / "reported early").touch(exist_ok=False)
+        except OSError:  # another rank has done it, or the command has ended
+            return
+        if error is not None:
+            self.writer.send(Verdict(error))
+        self._publish(self.reader.read(), False)
+
+    def _watch(self) -> None:
+        """Stop the job once its ranks have gone quiet, and their records prove that none can go on."""
+        seen = -1
+        while not self._ended.wait(logs.QUIET_SECONDS / 2):
+            mine = [job for job in jobs(self.reader.read()) if job[0].pid == os.getpid()]
+            records = [process.records for job in mine[-1:] for process in job]
+            if records and seen == sum(map(len, records)) and proves_hang(records):
+                self._stop(mine[-1])
+            seen = sum(map(len, records))
+
+    def _stop(self, job: Job) -> None:
+        self.writer.send(Verdict(HANG))
+        try:
+            if os.getpid() == self._script_pid:
+                self._publish(self.reader.read(), True)
+        finally:
+            stop(job)
+            os._exit(1)
+
+
+def stop(job: Job) -> None:
+    """Kill the ranks that are still at work, but for this process."""
+    for process in job:
+        if process.pid != os.getpid() and process.is_at_work:
+            with contextlib.suppress(psutil.Error):
+                psutil.Process(process.pid).kill()
+
+
+def ending_of(job: Job, script_failed: bool) -> Ending | None:
+    """The job's first failure, from its records alone; None if there is no sign of one."""
+    group = Group([process.records for process in job])
+    verdicts = [(rank, each.error) for rank in range(len(job)) for each in group.sent(rank, Verdict)]
+    if any(error == HANG for _, error in verdicts):
+        return Ending(0, HANG, hang=True)
+    if real := group.first_real_error():
+        return Ending(*real)
+
+    echoes = [(rank, each.report.error) for rank, each in enumerate(job) if each.report and each.report.error]
+    vanished = [rank for rank, each in enumerate(job) if each.report is None and not each.is_at_work]
+    # A rank that has crashed is absent from the next collective too, through no fault of the program's logic.
+    lost_a_peer = all("timed out" not in error.message.lower() for _, error in echoes)
+    if vanished and lost_a_peer and not group.cannot_go_on and (echoes or script_failed):
+        return Ending(
+            vanished[0], Error("killed", "ended with no Python exception"), vanished=tuple(vanished)
+        )
+    if echoes:
+        return Ending(*echoes[0])
+    if verdicts and not all(process.report for process in job):
+        return Ending(*verdicts[0], hang=True)
+    if group.cannot_go_on and not all(process.report for process in job):
+        return Ending(0, HANG, hang=True)
+    return None

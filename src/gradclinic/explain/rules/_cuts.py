@@ -1,0 +1,62 @@
+"""What to say of a line that cut the graph, whether or not anything raised."""
+
+from enum import StrEnum
+
+from gradclinic.explain.frameworks import Advice, Switch, advise
+from gradclinic.explain.record import sites
+from gradclinic.explain.record.cuts import Cut, Reason
+from gradclinic.explain.wording import Spans, sentence, span
+
+
+class Fix(StrEnum):
+    PASS_TO_APPLY = "Pass the tensors that need gradients to `apply` as arguments of their own."
+    STAY_IN_TORCH = "Stay with the original tensors and torch's own operations; `torch.stack` joins several."
+    USE_SCORES = "Compute the loss from the scores themselves, or from a smooth stand-in such as softmax."
+    CREATE_GRAPH = "Get them from `torch.autograd.grad(..., create_graph=True)`."
+    GRADIENTS_ON = "Have gradients on for all that this loss is computed from."
+    KEEP_ATTACHED = "Keep the tensor attached on its way to the loss."
+    REQUIRE_GRAD = (
+        "Build the loss from tensors that require grad; call `requires_grad_()` before the forward pass."
+    )
+
+
+# For each reason: what happened on the line, with {} for the call, and the fix.
+_WORDS: dict[Reason, tuple[str, Fix | Switch]] = {
+    Reason.CHECKPOINT: ("no argument of this reentrant checkpoint requires grad", Switch.NOT_REENTRANT),
+    Reason.FUNCTION: ("no argument of this custom Function requires grad", Fix.PASS_TO_APPLY),
+    Reason.REBUILT: ("{} keeps the numbers and drops the graph", Fix.STAY_IN_TORCH),
+    Reason.DISCRETE: ("{} has no gradient", Fix.USE_SCORES),
+    Reason.GRADIENT: ("the gradients computed here have no graph of their own", Fix.CREATE_GRAPH),
+    Reason.SWITCHED_OFF: ("gradients were switched off here", Fix.GRADIENTS_ON),
+    Reason.DETACHED: ("{} cut the graph here", Fix.KEEP_ATTACHED),
+    Reason.FROZEN: ("`requires_grad` was switched off here", Switch.UNFREEZE),
+    Reason.LEFT_TORCH: ("the value left torch here", Fix.STAY_IN_TORCH),
+    Reason.NEVER_HAD_ONE: ("made here by {}, without `requires_grad`", Fix.REQUIRE_GRAD),
+}
+_NO_CALL_TO_QUOTE = {"": "leaving torch", ".data =": "assigning to `.data`"}
+
+
+def fix(cut: Cut) -> str:
+    remedy = _WORDS[cut.reason][1]
+    return sentence(_advice(cut).words) if isinstance(remedy, Switch) else remedy
+
+
+def cause(cut: Cut) -> Spans:
+    call = _NO_CALL_TO_QUOTE.get(cut.name, f"`{cut.name}`")
+    return span("cause", _advice(cut).line or cut.site, _WORDS[cut.reason][0].format(call))
+
+
+def effect(cut: Cut) -> Spans:
+    """The line where the cut took effect, if that is another line than its own."""
+    if cut.effect_site is None or (cut.site and cut.site.place == cut.effect_site.place):
+        return ()
+    if cut.reason is Reason.REBUILT:
+        label = "a new tensor is made here"
+    else:
+        label = "called here" if cut.by_decorator else "so this ran without a graph"
+    return span("cause" if cut.site else "related", cut.effect_site, label)
+
+
+def _advice(cut: Cut) -> Advice:
+    remedy = _WORDS[cut.reason][1]
+    return advise(remedy, cut.modules, sites.files_seen) if isinstance(remedy, Switch) else Advice(remedy)

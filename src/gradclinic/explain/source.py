@@ -1,0 +1,150 @@
+"""Read the user's source for what no record holds: the condition around a line, and the names on it.
+
+This only chooses the lines and words for a finding. Whether there is a fault is never decided here.
+"""
+
+import ast
+import linecache
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from gradclinic.explain.record.sites import Site
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_LOOPS = (ast.For, ast.While)
+_ABOUT_RANKS = re.compile(r"rank|is_ma(in|ster)|main_process|(global|process)_zero|process_index", re.I)
+
+
+class Gate(Enum):
+    BRANCH = auto()  # an `if` around the line
+    SKIP = auto()  # an earlier `if` that ends in `continue`, `break` or `return`
+    LOOP = auto()
+
+
+class Guard(NamedTuple):
+    """A statement that decides whether, or how often, a line runs."""
+
+    gate: Gate
+    site: Site
+    guarded: Site
+    lines: range  # all that it decides on
+    is_about_ranks: bool
+
+    def covers(self, site: Site) -> bool:
+        return site.file == self.site.file and site.line in self.lines
+
+
+def guards(stack: Sequence[Site]) -> list[Guard]:
+    """What stands between a program's start and the last of these lines, innermost first."""
+    return [guard for site in reversed(stack) for guard in _guards_of(site)]
+
+
+def _guards_of(site: Site) -> Iterator[Guard]:
+    def guard(gate: Gate, node: ast.stmt, test: ast.expr, block: list[ast.stmt]) -> Guard:
+        lines = range(block[0].lineno, _last_line(block[-1]) + 1)
+        here = Site(site.file, node.lineno, site.function)
+        return Guard(gate, here, site, lines, bool(_ABOUT_RANKS.search(ast.unparse(test))))
+
+    for owner, block, index in reversed(_path_to(site)):
+        for earlier in reversed(block[:index]):
+            if isinstance(earlier, ast.If) and isinstance(
+                earlier.body[-1], ast.Continue | ast.Break | ast.Return
+            ):
+                yield guard(Gate.SKIP, earlier, earlier.test, block[block.index(earlier) + 1 :])
+        if isinstance(owner, ast.If) and "__name__" not in ast.unparse(owner.test):
+            yield guard(Gate.BRANCH, owner, owner.test, block)
+        elif isinstance(owner, _LOOPS):
+            yield guard(Gate.LOOP, owner, owner.iter if isinstance(owner, ast.For) else owner.test, block)
+        elif isinstance(owner, _FUNCTIONS):
+            return
+
+
+def lines_that_spell(words: Sequence[str], files: Iterable[str]) -> list[tuple[Site, str]]:
+    """The lines with one of these words as a keyword, an attribute or a whole string; each with its word."""
+    found = {}
+    for file in files:
+        for node in ast.walk(_tree(file)):
+            if isinstance(node, ast.keyword | ast.Attribute | ast.Constant):
+                word = node.arg if isinstance(node, ast.keyword) else getattr(node, "attr", node.value)
+                if isinstance(word, str) and word in words:
+                    found[_site_at(file, node.lineno)] = word
+    return sorted(found.items(), key=lambda item: item[0].place)
+
+
+def lines_that_set_item(key: str, files: Iterable[str]) -> list[Site]:
+    """The lines that assign to `something[key]`."""
+    return [
+        _site_at(file, node.lineno)
+        for file in files
+        for node in ast.walk(_tree(file))
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+        if isinstance(node.slice, ast.Constant) and node.slice.value == key
+    ]
+
+
+def last_return(function: Site) -> Site:
+    """The last `return` of the function that begins on this line, or else that line."""
+    definitions = [node for node in ast.walk(_tree(function.file)) if isinstance(node, _FUNCTIONS)]
+    for node in definitions:
+        if min(each.lineno for each in (node, *node.decorator_list)) == function.line:
+            lines = [each.lineno for each in ast.walk(node) if isinstance(each, ast.Return)]
+            return function._replace(line=max(lines, default=function.line))
+    return function
+
+
+def statement_at(site: Site | None) -> ast.stmt | None:
+    """The innermost statement that a line belongs to."""
+    path = _path_to(site) if site else []
+    return path[-1][1][path[-1][2]] if path else None
+
+
+def can_rebind(name: str, site: Site) -> bool:
+    """Whether a variable is its function's own and is read again after this line, so a new value counts."""
+    functions = [owner for owner, _, _ in _path_to(site) if isinstance(owner, _FUNCTIONS)]
+    if not functions:
+        return True
+    uses = [node for node in ast.walk(functions[-1]) if isinstance(node, ast.Name) and node.id == name]
+    is_argument = any(each.arg == name for each in ast.walk(functions[-1].args) if isinstance(each, ast.arg))
+    is_own = is_argument or any(isinstance(use.ctx, ast.Store) and use.lineno < site.line for use in uses)
+    return is_own and any(use.lineno > site.line for use in uses)
+
+
+def _site_at(file: str, line: int) -> Site:
+    owners = [owner for owner, _, _ in _path_to(Site(file, line, ""))]
+    names = [owner.name for owner in owners if isinstance(owner, (ast.ClassDef, *_FUNCTIONS))]
+    return Site(file, line, ".".join(names) or "<module>")
+
+
+def _path_to(site: Site) -> list[tuple[ast.AST, list[ast.stmt], int]]:
+    """From the file down to the line's statement: each node, its block that holds the line, and where."""
+    path: list[tuple[ast.AST, list[ast.stmt], int]] = []
+    owner: ast.AST = _tree(site.file)
+    while True:
+        parts = [owner, *getattr(owner, "handlers", ()), *getattr(owner, "cases", ())]
+        blocks = [getattr(part, name, []) for part in parts for name in ("body", "orelse", "finalbody")]
+        places = [
+            (block, index)
+            for block in blocks
+            for index, statement in enumerate(block)
+            if statement.lineno <= site.line <= _last_line(statement)
+        ]
+        if not places:
+            return path
+        block, index = places[0]
+        path.append((owner, block, index))
+        owner = block[index]
+
+
+def _last_line(statement: ast.stmt) -> int:
+    return statement.end_lineno or statement.lineno
+
+
+def _tree(file: str) -> ast.Module:
+    """The file's syntax tree, with a cell's magics left out; an empty one if it cannot be read."""
+    text = re.sub(r"(?m)^([ \t]*)[%!]+[A-Za-z].*", r"\1pass", "".join(linecache.getlines(file)))
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])

@@ -1,0 +1,24 @@
+"""The errors that ended a thread or a pool's task. Python lets the program go on as if all were well."""
+
+from gradclinic.explain.findings import UNKNOWN, Error, Finding, message_of
+from gradclinic.explain.panel import Panel
+from gradclinic.explain.record.events import Listener, Task
+
+
+class ThreadErrors(Listener):
+    def __init__(self, panel: Panel) -> None:
+        self._panel = panel
+        self._errors: dict[Finding, tuple[Task, Error]] = {}
+
+    def thread_failed(self, task: Task, error: Exception) -> None:
+        finding = self._panel.explain(error)
+        # A library's own thread may fail with no line of the user's in it, and no harm to the training.
+        if finding is None or (finding.kind == UNKNOWN and not finding.spans):
+            return
+        if finding not in self._errors or self._errors[finding][0].collected:
+            self._errors[finding] = task, Error(type(error).__name__, message_of(error))
+
+    def uncollected(self) -> list[tuple[Error, Finding]]:
+        """Those that the program never asked for."""
+        errors = list(self._errors.items())
+        return [(error, finding) for finding, (task, error) in errors if not task.collected]
