@@ -163,6 +163,10 @@ MAKE_PARAMETER = (type(nn.Parameter), "__call__")
 MAKE_REPLICA = (nn.Module, "_replicate_for_data_parallel")
 BROADCAST_MANY = (torch.distributed, "_broadcast_coalesced")
 SET_DEFAULT_GROUP = (torch.distributed.distributed_c10d, "_update_default_pg")
+ZERO_MANY = "_foreach_zero_"
+UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
+NEXT_BATCH = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
+NEXT_INDICES = (torch.utils.data.dataloader._BaseDataLoaderIter, "_next_index")
 KERNEL = "_op"  # what an operator of `torch.ops` calls
 
 COLLECTIVES = [
@@ -502,3 +506,8 @@ def recomputed_attributes(module: torch.nn.Module) -> dict[str, str]:
         if kind in ("weight_norm", "spectral_norm", "prune"):
             found[getattr(hook, "_tensor_name", None) or getattr(hook, "name", "")] = kind
     return found
+
+
+def index_sampler(loader_or_iterator: Any) -> Any:
+    """The sampler from which a DataLoader takes the indices of each batch."""
+    return loader_or_iterator._index_sampler

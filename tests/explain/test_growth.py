@@ -133,7 +133,9 @@ def lines_run(loop, steps):
             loop(model, steps)
         finally:
             sys.settrace(before)
-    assert (report.findings, report.notes) == ([], [])
+    # Some of the loops leak, or never clear their gradients, on purpose.
+    assert {finding.kind for finding in report.findings} <= {"graph_leak", "stale_gradient"}
+    assert report.notes == []
     return count
 
 

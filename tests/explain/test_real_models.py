@@ -104,6 +104,7 @@ def test_compiled_training_is_unchanged_and_the_blind_spot_is_named(compiler, wh
         for _ in range(3):
             compiled(torch.randn(8, 4)).sum().backward()
             optimizer.step()
+            optimizer.zero_grad()
         return [parameter.tolist() for parameter in model.parameters()]
 
     expected = run()

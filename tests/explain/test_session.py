@@ -209,6 +209,7 @@ def test_records_do_not_pile_up():
             out.argmax(1).float().mean().item()
             out.sum().backward()
             optimizer.step()
+            optimizer.zero_grad()
             if step in (20, 100):
                 counts.append(count())
     assert counts[0] == counts[1] > 0

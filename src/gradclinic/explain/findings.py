@@ -40,6 +40,11 @@ class Finding:
             lessons = {rule.kind: rule.lesson for rule in all_rules()}
             object.__setattr__(self, "lesson", lessons.get(self.kind))
 
+    @property
+    def accused(self) -> list[tuple[str, int]]:
+        """The file and line of each cause."""
+        return [(span.file, span.line) for span in self.spans if span.role == "cause"]
+
 
 @dataclass(frozen=True)
 class Error:

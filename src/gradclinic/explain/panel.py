@@ -63,8 +63,14 @@ class Panel(Listener):
     def _ask_about(self, error: BaseException) -> Finding | None:
         return next(filter(None, self._ask(lambda rule: rule.explain_error(error))), None)
 
-    def conclude(self) -> list[Finding]:
-        return [finding for findings in self._ask(lambda rule: rule.conclude()) for finding in findings]
+    def conclude(self, failed: bool) -> list[Finding]:
+        """The faults that raised nothing. The rules' questions are added to `notes`."""
+        answers = list(self._ask(lambda rule: (rule, [] if failed and rule.gives_way else rule.conclude())))
+        self.notes += [question for rule, _ in answers for question in rule.questions]
+        findings = [finding for rule, found in answers if not rule.gives_way for finding in found]
+        accused = {place for finding in findings for place in finding.accused}
+        consequences = [finding for rule, found in answers if rule.gives_way for finding in found]
+        return findings + [finding for finding in consequences if accused.isdisjoint(finding.accused)]
 
     def evidence(self) -> list[Evidence]:
         answers = self._ask(lambda rule: Evidence(rule.kind, rule.evidence()))

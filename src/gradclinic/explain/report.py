@@ -15,7 +15,7 @@ class Report:
 
     error: Error | None = None
     findings: list[Finding] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # what the recorder could not see
+    notes: list[str] = field(default_factory=list)  # what could not be seen, and what may or may not be meant
     cell: str | None = field(default=None, compare=False)  # the file name that stands for "this cell"
     watched: Watched = field(default_factory=Watched)
 

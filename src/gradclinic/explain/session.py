@@ -91,7 +91,7 @@ class Session:
         for thread_error, answer in self._thread_errors.uncollected():
             self.report.error = self.report.error or thread_error
             later.append(answer)
-        for finding in later + self._panel.conclude():
+        for finding in later + self._panel.conclude(failed=isinstance(error, Exception)):
             if _causes(finding) not in map(_causes, findings):
                 findings.append(finding)
         findings.sort(key=lambda finding: finding.kind == UNKNOWN)
@@ -118,7 +118,7 @@ def running_cell(frame: Any) -> str | None:
 
 def _causes(finding: Finding) -> tuple[Any, ...]:
     """What makes two findings one fault: their kind, and the lines that they accuse."""
-    return finding.kind, *((span.file, span.line) for span in finding.spans if span.role == "cause")
+    return finding.kind, *finding.accused
 
 
 def _add_note(error: BaseException, note: str) -> None:

@@ -73,15 +73,27 @@ def lines_that_spell(words: Sequence[str], files: Iterable[str]) -> list[tuple[S
     return sorted(found.items(), key=lambda item: item[0].place)
 
 
-def lines_that_set_item(key: str, files: Iterable[str]) -> list[Site]:
-    """The lines that assign to `something[key]`."""
+def lines_that_set(ending: str, files: Iterable[str]) -> list[Site]:
+    """The lines that assign to something that ends in this way, such as `.scale` or `['lr']`."""
     return [
         _site_at(file, node.lineno)
         for file in files
         for node in ast.walk(_tree(file))
-        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
-        if isinstance(node.slice, ast.Constant) and node.slice.value == key
+        if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)
+        if ast.unparse(node).endswith(ending)
     ]
+
+
+def lines_that_fill(words: Sequence[str], files: Iterable[str]) -> list[Site]:
+    """The lines that append to, or set an item of, something that is spelled with all these words."""
+    found = []
+    for file in files:
+        for node in ast.walk(_tree(file)):
+            appends = isinstance(node, ast.Attribute) and node.attr in ("append", "extend", "insert")
+            sets = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+            if (appends or sets) and set(words) <= set(re.findall(r"\w+", ast.unparse(node))):
+                found.append(_site_at(file, getattr(node, "lineno", 0)))
+    return found
 
 
 def last_return(function: Site) -> Site:

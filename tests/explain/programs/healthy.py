@@ -51,13 +51,18 @@ def fused_adam():
 def wgan_clips_after_the_step():
     generator, critic = _mlp(4), _mlp()
     optimizer = torch.optim.RMSprop(critic.parameters())
+    for_generator = torch.optim.RMSprop(generator.parameters())
     for _ in range(3):
         fake = generator(_batch())
         (critic(fake.detach()) - critic(_batch())).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
         for parameter in critic.parameters():
             parameter.data.clamp_(-0.01, 0.01)
         critic(fake).sum().backward()
+        for_generator.step()
+        for_generator.zero_grad()
+        optimizer.zero_grad()
     return _weights(generator, critic)
 
 
@@ -183,6 +188,7 @@ def truncated_backpropagation():
         out.sum().backward()
         nn.utils.clip_grad_norm_(lstm.parameters(), 0.1)
         optimizer.step()
+        optimizer.zero_grad()
         state = tuple(part.data for part in state)
     return _weights(lstm)
 
@@ -228,7 +234,9 @@ def optimizer_inside_backward():
     model = _mlp()
     optimizers = {p: torch.optim.SGD([p], lr=0.1, fused=True) for p in model.parameters()}
     for parameter in model.parameters():
-        parameter.register_post_accumulate_grad_hook(lambda p: optimizers[p].step())
+        parameter.register_post_accumulate_grad_hook(
+            lambda p: optimizers[p].step() or optimizers[p].zero_grad()
+        )
     for _ in range(2):
         model(_batch()).sum().backward()
     return _weights(model)
@@ -241,6 +249,7 @@ def checkpoints_with_dropout_and_in_place_layers():
         out = checkpoint(block, _batch().requires_grad_(), use_reentrant=reentrant)
         checkpoint(block, out, use_reentrant=reentrant).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
     return _weights(block)
 
 

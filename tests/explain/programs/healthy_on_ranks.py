@@ -146,6 +146,7 @@ def two_backwards_for_two_halves(rank):
         for out in model(_batch()):
             out.sum().backward()
         _sgd(model).step()
+        _sgd(model).zero_grad()
 
 
 def gan_with_two_wrappers(rank):
@@ -212,6 +213,7 @@ def penalty_that_is_the_same_on_every_rank(rank):
         model(_batch()).sum().backward()
         sum(parameter.pow(2).sum() for parameter in model.parameters()).backward()
         _sgd(model).step()
+        _sgd(model).zero_grad()
 
 
 def teacher_that_is_never_stepped(rank):
@@ -221,6 +223,7 @@ def teacher_that_is_never_stepped(rank):
     for _ in range(3):
         (student(_batch()) - teacher(_batch())).sum().backward()
         _sgd(student).step()
+        _sgd(student).zero_grad()
         for slow, fast in zip(teacher.parameters(), student.parameters(), strict=True):
             slow.data.lerp_(fast.data, 0.1)
 
@@ -230,6 +233,7 @@ def each_ranks_own_shard_of_the_classifier(rank):
     for _ in range(3):
         shard(torch.cat(all_gather(model(_batch())))).sum().backward()
         _sgd(model, shard).step()
+        _sgd(model, shard).zero_grad()
 
 
 def a_copy_is_adapted_on_each_rank(rank):

@@ -200,6 +200,7 @@ def old_policy_graph_kept_for_many_steps():
     for _ in range(50):
         policy(_batch()).sum().backward()
         optimizer.step()  # cause
+        optimizer.zero_grad()
     old.sum().backward()
 
 

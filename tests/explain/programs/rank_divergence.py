@@ -36,6 +36,7 @@ def the_unwrapped_name_is_trained(rank):
         loss = model(_batch()).sum()  # cause
         loss.backward()  # cause
         optimizer.step()
+        optimizer.zero_grad()
 
 
 def the_wrapper_is_thrown_away(rank):
@@ -95,6 +96,7 @@ def second_backward_with_a_static_graph(rank):
         main.backward()
         extra.backward()  # cause
         optimizer.step()
+        optimizer.zero_grad()
 
 
 def unfrozen_after_wrapping(rank):
@@ -125,6 +127,7 @@ def drift_measured_with_a_collective(rank):
         loss = model.module(_batch()).sum()  # cause
         loss.backward()  # cause
         optimizer.step()
+        optimizer.zero_grad()
         flat = nn.utils.parameters_to_vector(model.parameters()).detach()
         dist.all_gather([torch.empty_like(flat) for _ in range(2)], flat)
         dist.all_reduce(flat)
@@ -152,6 +155,7 @@ def loaded_on_one_rank_after_wrapping(rank):
     for _ in range(3):
         model(_batch()).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
 
 
 def learning_rate_lowered_on_one_rank(rank):
@@ -205,6 +209,7 @@ def the_last_step_skipped(rank):
     model = DDP(_mlp())
     optimizer = _sgd(model)
     for step in range(3):
+        optimizer.zero_grad()
         model(_batch()).mean().backward()
         if step + 1 - rank > 2:  # cause
             continue
@@ -219,6 +224,7 @@ def scheduler_fed_each_ranks_own_metric(rank):
     for step in range(4):
         model(_batch()).mean().backward()
         optimizer.step()
+        optimizer.zero_grad()
         scheduler.step(step if rank else -step)  # cause
 
 
@@ -230,6 +236,7 @@ def scheduler_stepped_on_one_rank(rank):
     for _ in range(3):
         model(_batch()).mean().backward()
         optimizer.step()
+        optimizer.zero_grad()
         if rank == 0:  # cause
             scheduler.step()  # cause
 
@@ -248,7 +255,7 @@ def noise_added_to_the_averaged_gradients(rank):
 def a_line_search_on_each_ranks_own_loss(rank):
     """closure's loss"""
     model, x = DDP(_mlp()), _batch()
-    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=1, max_eval=3, line_search_fn="strong_wolfe")
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=1, max_eval=1, line_search_fn="strong_wolfe")
 
     def closure():
         optimizer.zero_grad()

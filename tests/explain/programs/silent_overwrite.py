@@ -105,6 +105,7 @@ def retained_graph_from_an_earlier_iteration():
         state.sum().backward(retain_graph=True)
         for parameter in cell.parameters():
             parameter.data.add_(parameter.grad, alpha=-0.01)  # cause
+        cell.zero_grad()
 
 
 def saved_by_a_custom_function():

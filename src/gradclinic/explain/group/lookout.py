@@ -128,10 +128,10 @@ def ending_of(job: Job, script_failed: bool) -> Ending | None:
     """The job's first failure, from its records alone; None if there is no sign of one."""
     group = Group([process.records for process in job])
     verdicts = [(rank, each.error) for rank in range(len(job)) for each in group.sent(rank, Verdict)]
-    if any(error == HANG for _, error in verdicts):
-        return Ending(0, HANG, hang=True)
     if real := group.first_real_error():
         return Ending(*real)
+    if any(error == HANG for _, error in verdicts):
+        return Ending(0, HANG, hang=True)
 
     echoes = [(rank, each.report.error) for rank, each in enumerate(job) if each.report and each.report.error]
     vanished = [rank for rank, each in enumerate(job) if each.report is None and not each.is_at_work]

@@ -7,11 +7,13 @@ calls, backward, steps      follow each op, each backward pass and each optimize
 nodes, saved                what each node remembers: who made it, what it saved, who freed it
 snapshots, checkpoints      the values of saved tensors, where a write may move no version
 cuts                        where a tensor lost its graph
+lives, terms, loaders       each weight's gradients and updates; the terms of a loss; the order of the data
 reducer, collectives        DDP's reducer, and what each rank waits in
 averaging                   which updates used gradients that DDP never averaged
 histories                   what was done to the wrapped weights, to compare between ranks
 attributes                  assignments that land on a replica or on a wrapper
-sites, names                the user's lines, and the user's names for things
+threads, tally              follow other threads; count what was watched
+sites, names, homes         the user's lines, the user's names for things, and the model that holds a tensor
 effects, memory, weak       what torch's functions do; a tensor's memory; maps that keep nothing alive
 detours                     keep the recorder's frames out of warnings and tracebacks
 """

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor, nn
 
 from gradclinic.explain.record import memory
-from gradclinic.explain.record.backward import leaves_of
 from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.events import Backward, Call, Listener, Op, Write
 from gradclinic.explain.record.memory import Storage, View
@@ -116,7 +115,7 @@ class Averaging(Listener):
             return
         self._exchanged = 0
         reducers = [reducer for reducer in self._recorder.ddp.reducers.values() if reducer.has_peers]
-        leaves = [(leaf, node) for leaf, node in leaves_of(backward) if isinstance(leaf, nn.Parameter)]
+        leaves = [(leaf, node) for leaf, node in backward.leaves if isinstance(leaf, nn.Parameter)]
         owners = {id(leaf): each for each in reducers for leaf, _ in leaves if id(leaf) in each.names}
         self._running.append([leaf for leaf, _ in leaves] if owners else [])
         for leaf, node in leaves if owners else ():

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from gradclinic import _torch
 from gradclinic.explain.record import sites
@@ -69,6 +70,8 @@ class Passes:
             self.site = op.site
         run = Pass(op, request.accumulates, frees=not request.retain_graph, nested=outer is not None)
         nodes = _nodes_behind(request.outputs, _oldest_tick(request.inputs))
+        last = next(iter(nodes.values()), _LEAF).op
+        run.loss = last.site if last else None
         backward = Backward(run, request.outputs, request.inputs, nodes, request.create_graph)
         if request.inputs:
             running = _leading_to(backward)
@@ -90,7 +93,7 @@ class Passes:
     def _end(self, backward: Backward, gradients: Any) -> None:
         backward.gradients = tensors_in(gradients or ())
         if backward.creates_graph:
-            accumulated = [leaf.grad for leaf, _ in leaves_of(backward)] if backward.run.accumulates else []
+            accumulated = [leaf.grad for leaf, _ in backward.leaves] if backward.run.accumulates else []
             self._recorder.nodes.tag_gradients(backward.gradients + tensors_in(accumulated), backward.run.op)
         self._recorder.tell(Listener.after_backward, backward)
         _mark_freed(backward.run, backward.nodes.values())
@@ -107,9 +110,10 @@ def node_of(value: Any) -> Any:
     return value.grad_fn if isinstance(value, Tensor) else value.node
 
 
-def leaves_of(backward: Backward) -> list[tuple[Tensor, Any]]:
-    """The leaves that a pass reaches, each with its node."""
-    return [(node.variable, node) for node in backward.nodes if type(node) is _torch.Accumulator]
+def root_of(output: Any) -> Any:
+    """The node at which a backward from this output starts, even if the output is a leaf."""
+    is_leaf = isinstance(output, Tensor) and output.requires_grad and output.grad_fn is None
+    return get_gradient_edge(output).node if is_leaf else node_of(output)
 
 
 def saved_states(node: Any) -> set[str]:
@@ -120,7 +124,7 @@ def saved_states(node: Any) -> set[str]:
 def _nodes_behind(outputs: Iterable[Any], oldest_tick: int) -> dict[Any, Origin]:
     """The nodes that lead to these outputs, depth first, but for those made before `oldest_tick`."""
     nodes: dict[Any, Origin] = {}
-    stack = [node_of(output) for output in outputs][::-1]
+    stack = [root_of(output) for output in outputs][::-1]
     while stack:
         node = stack.pop()
         if node is None or node in nodes:
@@ -150,7 +154,7 @@ def _oldest_tick(inputs: tuple[Any, ...]) -> int:
 def _leading_to(backward: Backward) -> set[Any]:
     """The nodes that run when only the gradients of the pass's inputs are asked for."""
     asked = set(map(id, backward.inputs))
-    last = {node for leaf, node in leaves_of(backward) if id(leaf) in asked}
+    last = {node for leaf, node in backward.leaves if id(leaf) in asked}
     for node in filter(None, map(node_of, backward.inputs)):
         last.update(backward.users.get(node, ()))
     return _with_users(last, backward)

@@ -74,6 +74,7 @@ class Calls(TorchFunctionMode):
     def end(self, call: Call, result: Any) -> None:
         """Record what a call has done."""
         recorder = self._recorder
+        call.result = result
         call.outputs = outputs = [result] if type(result) is Tensor else tensors_in([result])
         versions = _torch.versions(call.inputs)
         if call.targets or versions != call.versions:

@@ -47,6 +47,7 @@ class Reason(IntEnum):
     FUNCTION = auto()  # no argument of a custom Function did
     REBUILT = auto()  # a new tensor was made from its numbers
     DISCRETE = auto()  # the op has no gradient
+    SENT = auto()  # it came through a collective
     GRADIENT = auto()  # it is a gradient, computed without `create_graph`
     SWITCHED_OFF = auto()  # by `no_grad` or `inference_mode`
     DETACHED = auto()
@@ -121,6 +122,7 @@ class Cuts(Listener):
         """Around `nn.Parameter(...)`, which no mode is told of."""
         parameter = make(*args, **kwargs)
         self._recorder.observe(self._mark_if_frozen, parameter, sys._getframe(1))
+        self._recorder.observe(self._recorder.lives.note_made, parameter, sys._getframe(1))
         return parameter
 
     def _mark_if_frozen(self, parameter: Tensor, frame: FrameType) -> None:
@@ -161,7 +163,10 @@ class Cuts(Listener):
         cuts = None
         for output in call.outputs:
             # A weight that is updated in place, as by a moving average, stays what it was.
-            if not output.requires_grad and not isinstance(output, nn.Parameter):
+            is_bare = not output.requires_grad or (
+                call.effect in _FROM_VALUES and not call.nodes and output.is_leaf
+            )
+            if is_bare and not isinstance(output, nn.Parameter):
                 cuts = self._cuts_after(call) if cuts is None else cuts
                 self._mark(output, cuts)
 
@@ -212,6 +217,10 @@ class Cuts(Listener):
         """Why a call that took a tensor which requires grad has returned one that does not."""
         if call.effect in (Effect.DETACH, Effect.GET_DATA):
             return Cut(Reason.DETACHED, call.op.site, call.name, tick=call.tick)
+        if call.effect is Effect.COLLECTIVE and torch.is_grad_enabled():
+            return Cut(Reason.SENT, call.op.site, call.name, tick=call.tick)
+        if sent := [cut for cut in inherited if cut.reason is Reason.SENT and cut.tick > call.tick]:
+            return sent[0]  # this call is the function around that collective
         if torch.is_grad_enabled():
             reason = Reason.REBUILT if call.effect in _FROM_VALUES else Reason.DISCRETE
             return Cut(reason, call.op.site, call.name, tick=call.tick)
@@ -247,7 +256,7 @@ class Cuts(Listener):
         # Asking a view for its own node could make torch build a new one.
         node = _torch.view_base(tensor).grad_fn
         cuts = [cut for cut in self.of(tensor) if cut.reason < Reason.FROZEN]
-        if node is not None and origin_of(node).freed_by is None:
+        if tensor.requires_grad and (node is None or origin_of(node).freed_by is None):
             self._thread.escape = Cut(Reason.LEFT_TORCH, call.op.site, call.name.strip("_"))
         elif cuts and cuts[0].reason is not Reason.GRADIENT:
             self._thread.escape = Cut(Reason.LEFT_TORCH, cuts[0].site, cuts[0].name)

@@ -19,6 +19,8 @@ class Effect(Enum):
 
     WRITE = auto()  # an in-place op
     COPY = auto()
+    ZERO = auto()
+    UNSCALE = auto()  # by a GradScaler
     SET_ITEM = auto()
     FUSED_UPDATE = auto()  # an optimizer's fused kernel, which moves no version
     STEP = auto()  # the whole step of one of torch's optimizers
@@ -44,7 +46,7 @@ class Effect(Enum):
 
 
 # These write to their first argument.
-IN_PLACE = (Effect.WRITE, Effect.COPY, Effect.SET_ITEM, Effect.FUSED_UPDATE)
+IN_PLACE = (Effect.WRITE, Effect.COPY, Effect.ZERO, Effect.UNSCALE, Effect.SET_ITEM, Effect.FUSED_UPDATE)
 # These write no values. They change a flag or a mode, or hand a tensor's memory to someone else.
 CHANGES = (
     Effect.DETACH_IN_PLACE,
@@ -70,6 +72,8 @@ _NAMES = {
     Effect.FROM_VALUES_LIKE: ("new_tensor",),
     Effect.EMBED: ("embedding", "embedding_bag"),
     Effect.COPY: ("copy_",),
+    Effect.ZERO: ("zero_", _torch.ZERO_MANY),
+    Effect.UNSCALE: (_torch.UNSCALE,),
     Effect.SET_ITEM: ("__setitem__",),
     Effect.FUSED_UPDATE: _torch.FUSED_STEPS,
     Effect.DETACH: ("detach",),

@@ -13,12 +13,15 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradclinic import _torch
 from gradclinic.explain.record import sites
 from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.sites import Site
 
 if TYPE_CHECKING:
     from gradclinic.explain.record.cuts import Cut
+    from gradclinic.explain.record.lives import Life
+    from gradclinic.explain.record.loaders import Lap
     from gradclinic.explain.record.nodes import Origin
     from gradclinic.explain.record.reducer import Forward, Reducer
     from gradclinic.explain.record.snapshots import Snapshot
@@ -71,6 +74,12 @@ class Listener:
 
     def after_step(self, step: Step) -> None:
         """An optimizer's `step` has returned."""
+
+    def after_update(self, op: Op, updater: int, stepped: list[tuple[Tensor, Life]]) -> None:
+        """Gradients were applied by the optimizer with this id, or by hand (0). The lives are as before."""
+
+    def after_feeding(self, lap: Lap, backward: Backward) -> None:
+        """A second batch from this pass over a loader has reached a backward."""
 
     def after_zero_grad(self, parameters: list[Tensor], site: Site | None) -> None:
         """An optimizer or a module has cleared the gradients of these parameters."""
@@ -129,6 +138,7 @@ class Call:
     tick: int
     function: type | None = None  # the class, if this is a custom Function
     moves_versions: bool = True  # False for a fused step
+    result: Any = None
     outputs: Sequence[Tensor] = ()
     nodes: Sequence[Any] = ()  # that it made, the output's first
     packed: bool = False  # whether saved-tensor hooks took what those nodes saved
@@ -162,6 +172,8 @@ class Pass:
     accumulates: bool  # backward(), as opposed to autograd.grad()
     frees: bool
     nested: bool  # inside another pass, as that of a reentrant checkpoint is
+    loss: Site | None = None  # the line that computed its output
+    served: tuple[int, ...] = ()  # the first optimizers, by id, that stepped with this as their latest pass
 
 
 @dataclass(eq=False)
@@ -184,6 +196,11 @@ class Backward:
             for child, _ in origin.edges:
                 users.setdefault(child, []).append(node)
         return users
+
+    @functools.cached_property
+    def leaves(self) -> list[tuple[Tensor, Any]]:
+        """The leaves that it reaches, each with its node."""
+        return [(node.variable, node) for node in self.nodes if type(node) is _torch.Accumulator]
 
     def uses_of(self, node: Any) -> list[Op]:
         """The recorded ops that took this node's result, or this leaf."""

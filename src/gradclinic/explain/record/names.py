@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -20,7 +21,7 @@ class Names:
     """The names in use at the moment of a diagnosis. It holds the tensors, so it must not be kept."""
 
     def __init__(self) -> None:
-        found = list(_variables())
+        found = list(variables())
         modules = [(name, value) for name, value in found if issubclass(type(value), nn.Module)]
         # The largest module first, so that a layer is named by its place in the whole model.
         modules.sort(key=lambda item: -sum(1 for _ in item[1].modules()))
@@ -47,7 +48,7 @@ class Names:
         return self._storages.get(storage, (None, ()))
 
 
-def _variables() -> Iterator[tuple[str, Any]]:
+def variables() -> Iterator[tuple[str, Any]]:
     """Variables, outermost first, then what they hold: `trainer.model`, `nets['critic']`."""
     frames = list(user_frames(sys._getframe(1)))[::-1]
     # Only the frames since the script or the cell began are the user's story.
@@ -77,14 +78,14 @@ def _locals(frame: FrameType) -> dict[str, Any]:
     a tensor alive after the user's `del`. So it is emptied, unless the program has it too, from `locals()`.
     """
     snapshot = frame.f_locals
-    variables = dict(snapshot)
+    copy = dict(snapshot)
     code = frame.f_code
     is_a_copy = code.co_flags & inspect.CO_OPTIMIZED and type(snapshot) is dict
     # The three references are the frame's, our variable and the argument of `getrefcount`.
     if is_a_copy and sys.getrefcount(snapshot) <= 3:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             snapshot.pop(name, None)
-    return variables
+    return copy
 
 
 def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
@@ -92,7 +93,7 @@ def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
     kind = type(value)
     if kind in (list, tuple):
         return [(f"{name}[{index}]", item) for index, item in enumerate(value[:_WIDTH])]
-    if kind is dict and len(value) <= _WIDTH:
+    if kind in (dict, defaultdict, OrderedDict) and len(value) <= _WIDTH:
         return [(f"{name}[{key!r}]", item) for key, item in value.items() if isinstance(key, str | int)]
     code = getattr(kind.__init__, "__code__", None)
     if code is not None and is_users(code.co_filename) and kind.__dictoffset__:

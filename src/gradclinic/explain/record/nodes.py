@@ -25,7 +25,7 @@ _KEY = "gradclinic"
 _IN_SLOT = Need.SLOT
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Origin:
     """A node's history."""
 

@@ -22,6 +22,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader
 
 from gradclinic import _torch
 from gradclinic.explain.record import detours
@@ -64,6 +65,10 @@ def table(recorder: Recorder) -> list[Row]:
         *((op, _torch.KERNEL, functools.partial(collectives.run_functional, op)) for op in functional),
         (Join, "__enter__", collectives.enter_join),
         (Join, "__exit__", collectives.exit_join),
+        (DataLoader, "__init__", recorder.loaders.construct),
+        (DataLoader, "__iter__", recorder.loaders.begin),
+        (*_torch.NEXT_INDICES, recorder.loaders.next_indices),
+        (*_torch.NEXT_BATCH, recorder.loaders.next_batch),
         (threading.Thread, "start", threads.start),
         (ThreadPoolExecutor, "submit", threads.submit),
         *((Future, name, threads.collect) for name in ("result", "exception", "cancel")),

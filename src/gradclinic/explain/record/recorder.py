@@ -21,6 +21,8 @@ from gradclinic.explain.record.collectives import Collectives
 from gradclinic.explain.record.cuts import Cuts
 from gradclinic.explain.record.events import Listener
 from gradclinic.explain.record.histories import Histories
+from gradclinic.explain.record.lives import Lives
+from gradclinic.explain.record.loaders import Loaders
 from gradclinic.explain.record.nodes import Nodes
 from gradclinic.explain.record.patches import Patches
 from gradclinic.explain.record.reducer import Ddp
@@ -28,6 +30,7 @@ from gradclinic.explain.record.saved import SavedTensors
 from gradclinic.explain.record.snapshots import Snapshots
 from gradclinic.explain.record.steps import Steps
 from gradclinic.explain.record.tally import Tally
+from gradclinic.explain.record.terms import Terms
 from gradclinic.explain.record.threads import Threads
 
 P = ParamSpec("P")
@@ -74,11 +77,23 @@ class Recorder:
         self.averaging = Averaging(self)
         self.histories = Histories(self)
         self.attributes = Attributes(self)
+        self.lives = Lives(self)
+        self.terms = Terms(self)
+        self.loaders = Loaders(self)
         self.threads = Threads(self)
         self.tally = Tally()
         # These hear of each event first, so what they know is up to date for the listeners that come later.
         parts = self.tally, self.threads, self.saved, self.snapshots, Checkpoints(self), self.cuts
-        for part in (*parts, self.ddp, self.averaging, self.histories, self.attributes):
+        for part in (
+            *parts,
+            self.ddp,
+            self.averaging,
+            self.histories,
+            self.attributes,
+            self.lives,
+            self.terms,
+            self.loaders,
+        ):
             self._listeners[part] = _Seat(None, self.note_own_fault)
         self._index_listeners()
 

@@ -22,7 +22,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradclinic import _torch
 from gradclinic.explain.record import sites
-from gradclinic.explain.record.backward import leaves_of
 from gradclinic.explain.record.collectives import DdpTask
 from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.events import Backward, Call, Listener, Op, Pass, next_tick
@@ -289,7 +288,7 @@ class Ddp(Listener):
         """Each armed reducer that this pass brings gradients to, with the nodes of those parameters."""
         if not self.count or not backward.run.accumulates:
             return []
-        leaves = {id(leaf): node for leaf, node in leaves_of(backward)}
+        leaves = {id(leaf): node for leaf, node in backward.leaves}
         found = []
         for reducer in self.reducers.values():
             reached = {key: node for key, node in leaves.items() if key in reducer.names}

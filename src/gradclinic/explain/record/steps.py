@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
@@ -32,6 +33,17 @@ if TYPE_CHECKING:
 _OWN_HOOKS = 2
 
 
+@dataclass(eq=False)
+class Trainer:
+    """What is known of an optimizer. It outlives the optimizer."""
+
+    built: Site | None = None
+    built_at: int = -1  # the tick, if that was seen
+    steps: int = 0
+    has_had_gradients: bool = False
+    holds_frozen: bool = False
+
+
 @dataclass(slots=True)
 class _Running:
     step: Step
@@ -43,7 +55,9 @@ class Steps:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._running: dict[int, list[_Running]] = {}  # by thread; one optimizer's step may call another's
-        self.optimizers: WeakMap[Optimizer, Site | None] = WeakMap()  # with the line that built each
+        self.optimizers: WeakMap[Optimizer, Trainer] = WeakMap()
+        self.trainers: deque[Trainer] = deque(maxlen=64)  # the latest, alive or not
+        self._holders: tuple[int, dict[int, int]] | None = None  # with the number of optimizers then
         self.keep_state = False  # one of them has, as Adam does, or SGD with momentum
 
     @_torch.never_compile
@@ -72,7 +86,6 @@ class Steps:
         step = Step(optimizer, op, has_closure=callable(closure), nested=bool(stack))
         running = _Running(step, frame)
         stack.append(running)
-        self.optimizers.setdefault(optimizer, None)
         self._recorder.tell(Listener.before_step, step)
 
         if not getattr(type(optimizer).step, "__module__", "").startswith("torch.optim."):
@@ -125,7 +138,7 @@ class Steps:
             del self._running[thread]
         if returned:
             self._end_update(running)
-            self.keep_state = self.keep_state or any(running.step.optimizer.state.values())
+            self._count(running.step.optimizer)
             self._recorder.tell(Listener.after_step, running.step)
         elif running.update is not None:
             _torch.put_mode(self._recorder.calls)
@@ -133,11 +146,33 @@ class Steps:
     def add_group(self, add: Callable[..., None], args: Any, kwargs: Any) -> None:
         """Around `Optimizer.add_param_group`, which every optimizer's constructor calls."""
         add(*args, **kwargs)
-        self.optimizers.setdefault(args[0], self._recorder.observe(sites.here, sys._getframe(1)))
+        self._recorder.observe(self._note_built, args[0])
 
-    def held(self) -> set[int]:
-        """The ids of the parameters that an optimizer holds."""
-        return {id(each) for optimizer, _ in self.optimizers.items() for each in parameters_of(optimizer)}
+    def _note_built(self, optimizer: Optimizer) -> None:
+        self._holders = None
+        if self.optimizers.get(optimizer) is None:
+            self._add(optimizer, Trainer(sites.here(sys._getframe(1)), next_tick()))
+
+    def _add(self, optimizer: Optimizer, trainer: Trainer) -> Trainer:
+        self.optimizers[optimizer], self._holders = trainer, None
+        self.trainers.append(trainer)
+        return trainer
+
+    def _count(self, optimizer: Optimizer) -> None:
+        trainer = self.optimizers.get(optimizer) or self._add(optimizer, Trainer())
+        trainer.steps += 1
+        self.keep_state = self.keep_state or any(optimizer.state.values())
+        if not trainer.has_had_gradients:
+            parameters = parameters_of(optimizer)
+            trainer.has_had_gradients = any(each.grad is not None for each in parameters)
+            trainer.holds_frozen = not any(each.requires_grad for each in parameters)
+
+    def holders(self) -> dict[int, int]:
+        """For the id of each parameter that an optimizer holds, that optimizer's id."""
+        if self._holders is None or self._holders[0] != len(self.optimizers):
+            items = self.optimizers.items()
+            self._holders = len(items), {id(p): id(each) for each, _ in items for p in parameters_of(each)}
+        return self._holders[1]
 
     def is_running(self) -> bool:
         return sites.owning_thread() in self._running
@@ -158,6 +193,8 @@ class Steps:
         self._recorder.observe(self._cleared, args[0])
 
     def _cleared(self, owner: Optimizer | nn.Module) -> None:
+        if isinstance(owner, Optimizer) and self.optimizers.get(owner) is None:
+            self._add(owner, Trainer())
         self._recorder.tell(Listener.after_zero_grad, parameters_of(owner), sites.here(sys._getframe(1)))
 
 

@@ -12,6 +12,9 @@ class Fix(StrEnum):
     PASS_TO_APPLY = "Pass the tensors that need gradients to `apply` as arguments of their own."
     STAY_IN_TORCH = "Stay with the original tensors and torch's own operations; `torch.stack` joins several."
     USE_SCORES = "Compute the loss from the scores themselves, or from a smooth stand-in such as softmax."
+    SEND_WITH_GRAPH = (
+        "Use the collective of that name in `torch.distributed.nn.functional`, which has a gradient."
+    )
     CREATE_GRAPH = "Get them from `torch.autograd.grad(..., create_graph=True)`."
     GRADIENTS_ON = "Have gradients on for all that this loss is computed from."
     KEEP_ATTACHED = "Keep the tensor attached on its way to the loss."
@@ -26,6 +29,7 @@ _WORDS: dict[Reason, tuple[str, Fix | Switch]] = {
     Reason.FUNCTION: ("no argument of this custom Function requires grad", Fix.PASS_TO_APPLY),
     Reason.REBUILT: ("{} keeps the numbers and drops the graph", Fix.STAY_IN_TORCH),
     Reason.DISCRETE: ("{} has no gradient", Fix.USE_SCORES),
+    Reason.SENT: ("{} passes on the numbers, and no graph", Fix.SEND_WITH_GRAPH),
     Reason.GRADIENT: ("the gradients computed here have no graph of their own", Fix.CREATE_GRAPH),
     Reason.SWITCHED_OFF: ("gradients were switched off here", Fix.GRADIENTS_ON),
     Reason.DETACHED: ("{} cut the graph here", Fix.KEEP_ATTACHED),

@@ -106,7 +106,7 @@ def _by_settings(steps: dict[int, Stepped], files: Sequence[str]) -> Story | Non
     if scheduling and any(each.scheduling is None for each in steps.values()):
         spans = _guarded(scheduling.site, "only some ranks' schedulers stepped here")
         return Story(reason, Fix.SCHEDULE_EVERYWHERE, spans + failure)
-    lines: list[Site | None] = [*source.lines_that_set_item(name, files)] or [
+    lines: list[Site | None] = [*source.lines_that_set(f"[{name!r}]", files)] or [
         scheduling.site if scheduling else None
     ]
     if len(lines) == 1 and lines[0]:

@@ -20,10 +20,16 @@ class Rule(Listener):
     kind: ClassVar[str]
     lesson: ClassVar[str]
     group_decides: ClassVar[bool] = False  # where all ranks are watched, `conclude_group` replaces `conclude`
+    gives_way: ClassVar[bool] = False  # its fault follows from any error, or any finding on the same line
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.began = next_tick()  # what has a lower tick happened before this block
+        self.questions: dict[str, None] = {}
+
+    def ask(self, question: str) -> None:
+        """Add a note to the report, where the evidence would fit a deliberate design as well as a fault."""
+        self.questions[question] = None
 
     def unseen(self, what: str, spans: Spans = ()) -> Finding:
         """The finding for a fault of this kind whose cause, `what`, is not in the records."""

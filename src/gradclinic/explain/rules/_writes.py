@@ -7,7 +7,6 @@ from typing import Any
 
 from gradclinic.explain import source
 from gradclinic.explain.record import sites
-from gradclinic.explain.record.backward import leaves_of
 from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.events import Backward, Op
 from gradclinic.explain.record.memory import Storage, storage_of
@@ -49,7 +48,7 @@ def fix_for_write(write: Op, node: Any, storage: Storage | None, backward: Backw
     if write.effect is Effect.BUFFER_BROADCAST:
         return Fix.ONE_FORWARD
     if backward and node:
-        is_trained = any(storage_of(leaf) is storage for leaf, _ in leaves_of(backward))
+        is_trained = any(storage_of(leaf) is storage for leaf, _ in backward.leaves)
         if is_trained or write.effect is Effect.STEP:
             return _fix_for_update(write, node, backward, storage)
     if is_inplace_layer(write):

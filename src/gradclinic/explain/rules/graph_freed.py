@@ -111,7 +111,7 @@ class GraphFreed(Rule):
         fresh = [each for each, origin in backward.nodes.items() if not origin.freed_by]
         if line and line in map(site_of_node, fresh):  # the freed node's line is in the loop too
             return Fix.DETACH_CARRIED
-        held, first = self.recorder.steps.held(), origin_of(node).freed_by
+        held, first = self.recorder.steps.holders().keys(), origin_of(node).freed_by
         is_trained = not held.isdisjoint(map(id, leaves_among(walk([shared]))))
         if (
             first is None

@@ -28,7 +28,7 @@ from gradclinic.explain.record.histories import History
 from gradclinic.explain.record.sites import Site
 from gradclinic.explain.rules._parting import differ, differing_weights, trace
 from gradclinic.explain.rules._rule import Rule
-from gradclinic.explain.wording import quoted, sentence, span
+from gradclinic.explain.wording import quoted, sentence, shows, span
 
 
 class Fix(StrEnum):
@@ -133,6 +133,8 @@ class RankDivergence(Rule):
             )
         else:
             fix = remedy
+        if local.backward and shows(spans, local.backward):
+            spans = ()
         spans += span("cause", local.backward, "these gradients were never averaged")
         spans += span("failure", local.step, "each rank steps on its own gradients here")
         names = tuple(name.parameter for name in weights)

@@ -1,0 +1,188 @@
+"""The life of each leaf that is trained: who made it, whose gradients it holds, and what has updated it."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from gradclinic._frames import OWN_FOLDER, is_users
+from gradclinic.explain.record import sites
+from gradclinic.explain.record.effects import Effect
+from gradclinic.explain.record.events import Backward, Call, Listener, Op, Pass, Step, Write, next_tick
+from gradclinic.explain.record.memory import Storage, storage_of
+from gradclinic.explain.record.reducer import Reducer
+from gradclinic.explain.record.sites import Site
+from gradclinic.explain.record.steps import parameters_of
+from gradclinic.explain.record.weak import WeakMap
+
+if TYPE_CHECKING:
+    from gradclinic.explain.record.recorder import Recorder
+
+_MAX_SOURCES = 8
+
+
+@dataclass(slots=True, eq=False)
+class Life:
+    key: int  # the tensor's id
+    storage: weakref.ref[Storage]
+    made: Site | None = None
+    made_at: int = -1  # the tick, if its making was seen
+    made_by_library: bool = False  # by code that is neither the user's nor torch's
+    loaded: bool = False  # its values were copied in from elsewhere
+    thawed: Site | None = None  # where `requires_grad` was switched back on
+
+    arrivals: int = 0  # of a gradient, by `backward()`
+    fresh_starts: int = 0  # those that found `.grad` cleared
+    sources: list[Pass] = field(default_factory=list)  # of what `.grad` holds: the first few, and the latest
+    used_by: Op | None = None  # the update that has used `.grad` since it was last cleared
+    used_source: Pass | None = None  # the latest source at that time
+    is_read: bool = False  # the user's code has asked for `.grad` since the latest arrival
+    was_read: bool = False  # or ever, or has asked `autograd.grad` about it
+    was_updated: bool = False  # by anything, since training began
+
+
+class Lives(Listener):
+    """A tensor is known by its storage and its id, so that none is kept alive."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._lives: WeakMap[Storage, dict[int, Life]] = WeakMap()
+        self._moving: Life | None = None  # while its `.data` is being assigned
+        self._outermost: Pass | None = None
+        self.has_scaler = False  # one may skip any step
+
+    def find(self, tensor: Tensor) -> Life | None:
+        lives = self._lives.get(storage_of(tensor))
+        return lives.get(id(tensor)) if lives else None
+
+    def of(self, tensor: Tensor) -> Life | None:
+        """The tensor's life, begun now if need be; None for one with no storage."""
+        storage = storage_of(tensor)
+        if storage is None:
+            return None
+        lives = self._lives.get(storage) or self._lives.setdefault(storage, {})
+        return lives.get(id(tensor)) or lives.setdefault(id(tensor), Life(id(tensor), weakref.ref(storage)))
+
+    def note_made(self, parameter: Tensor, frame: FrameType) -> None:
+        if life := self.of(parameter):
+            modules = [
+                each.f_globals.get("__name__", "")
+                for each in sites.library_frames(frame)
+                if not each.f_code.co_filename.startswith(OWN_FOLDER)
+            ]
+            life.made, life.made_at = sites.here(frame), next_tick()
+            life.made_by_library = any(not name.startswith("torch.") for name in modules)
+
+    # Gradients.
+
+    def before_backward(self, backward: Backward) -> None:
+        if not backward.run.accumulates:
+            for tensor in backward.inputs:
+                if isinstance(tensor, Tensor) and (life := tensor.is_leaf and self.of(tensor)):
+                    life.was_read = True
+            return
+        if not backward.run.nested or self._outermost is None:
+            self._outermost = backward.run
+        run = self._outermost
+        for leaf, _ in backward.leaves:
+            if (life := self.of(leaf)) is None:
+                continue
+            life.arrivals, life.is_read = life.arrivals + 1, False
+            if leaf.grad is None or not life.sources or self.is_cleared(leaf, life):
+                life.sources, life.used_by = [run], None
+                life.fresh_starts += 1
+            elif life.sources[-1] is not run:
+                life.sources[_MAX_SOURCES:] = [run]
+
+    def is_cleared(self, leaf: Tensor, life: Life) -> bool:
+        """Whether `.grad` was written after it was used. What is done to it then is taken as meant."""
+        write = self._recorder.saved.last_write(storage_of(leaf.grad)) if leaf.grad is not None else None
+        if write is None or not life.sources:
+            return False
+        if write.op.effect is Effect.ZERO:
+            return write.op.tick > life.sources[-1].op.tick
+        return life.used_by is not None and write.op.tick > life.used_by.tick > life.sources[-1].op.tick
+
+    def after_zero_grad(self, parameters: list[Tensor], site: Site | None) -> None:
+        for parameter in parameters:
+            if parameter.grad is not None and (life := self.find(parameter)):
+                life.sources, life.used_by = [], None
+
+    def after_reduction(self, reducer: Reducer) -> None:
+        """DDP fills in the gradient of a parameter that only other ranks have used."""
+        for module, each in self._recorder.ddp.reducers.items() if reducer.finds_unused else ():
+            for life in filter(None, map(self.find, module.parameters())) if each is reducer else ():
+                if life.used_by and life.sources and life.sources[-1] is life.used_source:
+                    life.sources, life.used_by = [], None
+
+    def after_call(self, call: Call) -> None:
+        if call.effect is _GET_GRAD and (life := self.find(call.args[0])):
+            life.is_read = life.was_read = True
+
+    # Updates.
+
+    def after_step(self, step: Step) -> None:
+        if step.nested:
+            return
+        stepped = [(each, self.of(each)) for each in parameters_of(step.optimizer) if each.grad is not None]
+        self._update(step.op, id(step.optimizer), [(each, life) for each, life in stepped if life])
+
+    def _update(self, op: Op, updater: int, stepped: list[tuple[Tensor, Life]]) -> None:
+        self._recorder.tell(Listener.after_update, op, updater, stepped)
+        for _, life in stepped:
+            life.was_updated = True
+            if life.sources:
+                life.used_by = op
+                life.used_source = run = life.sources[-1]
+                if updater not in run.served and len(run.served) < 2:
+                    run.served += (updater,)
+
+    def before_change(self, call: Call) -> None:
+        if call.effect is Effect.SET_DATA:
+            self._moving = self.find(call.args[0])
+        elif call.effect is Effect.UNSCALE:
+            self.has_scaler = True
+        elif call.effect is Effect.SET_GRAD and (life := self.find(call.args[0])):
+            if life.used_by or call.args[1] is None:
+                life.sources, life.used_by = [], None
+        elif call.effect is Effect.SET_REQUIRES_GRAD and (life := self.find(call.args[0])):
+            life.thawed = life.thawed if call.args[0].requires_grad else call.op.site
+
+    def after_change(self, call: Call) -> None:
+        life, self._moving = self._moving, None
+        is_still_frozen = call.effect is Effect.SET_REQUIRES_GRAD and not call.args[0].requires_grad
+        if is_still_frozen and (frozen := self.find(call.args[0])):
+            frozen.thawed = None
+        if call.effect is Effect.SET_DATA and life and (storage := storage_of(call.args[0])) is not None:
+            (self._lives.get(life.storage()) or {}).pop(life.key, None)
+            life.storage = weakref.ref(storage)
+            self._lives.setdefault(storage, {})[life.key] = life
+            life.loaded = life.loaded or is_users(call.frame.f_code.co_filename)
+            self._written(call.args[0], life, call.op)
+
+    def after_write(self, tensor: Tensor, write: Write) -> None:
+        if write.op.effect is Effect.STEP:
+            return
+        lives = self._lives.get(storage_of(tensor)) or {}
+        for life in [lives[id(tensor)]] if id(tensor) in lives else list(lives.values()):
+            life.loaded = life.loaded or write.op.effect is Effect.COPY
+            self._written(tensor, life, write.op)
+
+    def _written(self, tensor: Tensor, life: Life, op: Op) -> None:
+        if op.effect in (Effect.MODEL_BROADCAST, Effect.EMBED) or not self._recorder.tally.backward_calls:
+            return
+        # Initialising a layer that is made in the middle of a run is no update.
+        life.was_updated = life.was_updated or life.arrivals > 0 or life.made_at < self._last_backward()
+        if life.is_read and op.effect is not Effect.COPY and not self._recorder.steps.is_running():
+            life.is_read = False
+            self._update(op, 0, [(tensor, life)])
+
+    def _last_backward(self) -> int:
+        return self._outermost.op.tick if self._outermost else -1
+
+
+_GET_GRAD = Effect.GET_GRAD  # looked up once, because every op is compared with it

@@ -1,0 +1,154 @@
+"""Follow DataLoaders: how each pass over one begins, and whether its batches reach a backward."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.utils import data
+
+from gradclinic import _torch
+from gradclinic.explain.record import memory, sites
+from gradclinic.explain.record.events import Backward, Call, Listener, Op
+from gradclinic.explain.record.memory import Storage
+from gradclinic.explain.record.sites import Site
+from gradclinic.explain.record.weak import WeakMap
+
+if TYPE_CHECKING:
+    from gradclinic.explain.record.recorder import Recorder
+
+_INDICES, _BATCHES = 64, 8  # how much of the start of a pass is looked at
+
+
+class Order(Enum):
+    FIXED = auto()
+    RANDOM = auto()  # drawn from a generator
+    BY_EPOCH = auto()  # shuffled by the number that `set_epoch` is given
+    STREAM = auto()  # the dataset's own
+
+
+@dataclass(eq=False)
+class Lap:
+    """One pass over a loader."""
+
+    built: Site | None  # the loader
+    loop: Site | None
+    dataset: int  # its id
+    order: Order
+    is_sharded: bool
+    indices: list[int] = field(default_factory=list)
+    batches: int = 0
+    values: list[Any] = field(default_factory=list)  # the norms of the tensors of its first two batches
+    fed: set[int] = field(default_factory=set)  # those of its first batches that have reached a backward
+
+
+class Loaders(Listener):
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._built: WeakMap[Any, Site | None] = WeakMap()
+        self._laps: WeakMap[Any, Lap] = (
+            WeakMap()
+        )  # the latest, by the sampler that gives the batches' indices
+        self._from_batch: WeakMap[Storage, set[tuple[Lap, int]]] = WeakMap()  # tensors with no graph yet
+        self._entries: dict[Op, set[tuple[Lap, int]]] = {}  # the ops that have taken one into a graph
+
+    def construct(self, construct: Callable[..., None], args: Any, kwargs: Any) -> None:
+        construct(*args, **kwargs)
+        self._built[args[0]] = self._recorder.observe(sites.here, sys._getframe(1))
+
+    def begin(self, iterate: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Around `DataLoader.__iter__`."""
+        self._recorder.observe(self._begin, args[0])
+        return iterate(*args, **kwargs)
+
+    def _begin(self, loader: Any) -> None:
+        samplers = _samplers(loader)
+        is_sharded = any(hasattr(each, "num_replicas") for each in samplers)
+        built, loop = self._built.get(loader), sites.here(sys._getframe(1))
+        lap = Lap(built, loop, id(loader.dataset), _order(loader, samplers), is_sharded)
+        sampler = _torch.index_sampler(loader)
+        if type(sampler).__weakrefoffset__:  # a plain list takes no weak reference
+            self._laps[sampler] = lap
+
+    def next_indices(self, take: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Around the step at which a loader's iterator asks its sampler, which is never in a worker."""
+        indices = take(*args, **kwargs)
+        lap = self._laps.get(_torch.index_sampler(args[0]))
+        if lap and len(lap.indices) < _INDICES:
+            batch = indices[:_INDICES] if isinstance(indices, list) else [indices]
+            lap.indices += [index for index in batch if type(index) is int]
+        return indices
+
+    def next_batch(self, take: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        batch = take(*args, **kwargs)
+        lap = self._laps.get(_torch.index_sampler(args[0]))
+        if lap and lap.batches < _BATCHES:
+            self._recorder.observe(self._follow, lap, batch)
+        return batch
+
+    def _follow(self, lap: Lap, batch: Any) -> None:
+        lap.batches += 1
+        for tensor in _tensors_of(batch):
+            if len(lap.fed) < 2 and (storage := memory.storage_of(tensor)) is not None:
+                self._from_batch[storage] = {(lap, lap.batches)}
+            if lap.batches <= 2 and self._recorder.send and (values := memory.values_of(tensor)) is not None:
+                lap.values.append(
+                    memory.norm(values if values.is_complex() else values.double().flatten().cumsum(0))
+                )
+
+    def after_call(self, call: Call) -> None:
+        if not self._from_batch:
+            return
+        known = [self._from_batch.get(memory.storage_of(tensor)) for tensor in call.inputs]
+        batches = {batch for each in known if each for batch in each if len(batch[0].fed) < 2}
+        if batches and call.nodes and len(self._entries) < 4096:
+            self._entries[call.op] = batches
+        elif batches:
+            for storage in map(memory.storage_of, call.outputs):
+                if storage is not None:
+                    self._from_batch[storage] = batches
+
+    def before_backward(self, backward: Backward) -> None:
+        if not (self._entries and backward.run.accumulates):
+            return
+        for origin in backward.nodes.values():
+            for lap, number in self._entries.get(origin.op, ()) if origin.op else ():
+                if len(lap.fed) < 2 and number not in lap.fed:
+                    lap.fed.add(number)
+                    if len(lap.fed) == 2:
+                        self._recorder.tell(Listener.after_feeding, lap, backward)
+        if not backward.run.nested:
+            self._entries = {}
+            for storage, batches in self._from_batch.items():
+                if all(len(lap.fed) >= 2 or lap.batches >= _BATCHES for lap, _ in batches):
+                    self._from_batch.discard(storage)
+
+
+def _samplers(loader: Any) -> list[Any]:
+    """The loader's sampler of batches, and those inside it."""
+    found = [_torch.index_sampler(loader)]
+    for each in found:
+        inner = [getattr(each, name, None) for name in ("sampler", "batch_sampler")]
+        found += [sampler for sampler in inner if sampler is not None and len(found) < 8]
+    return found
+
+
+def _order(loader: Any, samplers: list[Any]) -> Order:
+    if isinstance(loader.dataset, data.IterableDataset):
+        return Order.STREAM
+    if any(hasattr(each, "set_epoch") and getattr(each, "shuffle", False) is True for each in samplers):
+        return Order.BY_EPOCH
+    random = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+    return Order.RANDOM if any(isinstance(each, random) for each in samplers) else Order.FIXED
+
+
+def _tensors_of(batch: Any) -> list[Tensor]:
+    if isinstance(batch, Mapping):
+        batch = list(batch.values())
+    if isinstance(batch, list | tuple):
+        return [tensor for part in batch[:_INDICES] for tensor in _tensors_of(part)]
+    return [batch] if isinstance(batch, Tensor) else []

@@ -1,0 +1,70 @@
+"""Find the cut that keeps gradients from a parameter, by watching a few forward passes closely."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from gradclinic import _torch
+from gradclinic.explain.record.cuts import Cut, Cuts, Reason, likeliest
+from gradclinic.explain.record.effects import Effect
+from gradclinic.explain.record.events import Backward, Call, Op
+from gradclinic.explain.record.sites import Site
+from gradclinic.graph.nodes import leaves_among, walk
+
+_WALKS = 200  # of the graph behind a cut, in one watch
+
+
+class Blockers:
+    """A cut blocks a parameter if it takes what the parameter gave, and its result reaches the loss."""
+
+    def __init__(self, cuts: Cuts) -> None:
+        self._cuts = cuts
+        self.suspects: set[int] = set()  # the ids of the parameters; nothing is watched while there are none
+        self._walks = 0
+        self._cuts_behind: dict[int, dict[Site | None, tuple[Cut, int]]] = defaultdict(dict)  # with the tick
+        self._entering: dict[Op, list[Cut]] = {}  # the ops that took a cut value into a graph
+        self._in_a_loss: set[Site | None] = set()
+
+    def watch(self, suspects: Iterable[int]) -> None:
+        self.suspects, self._walks, self._entering = set(suspects), 0, {}
+
+    def of(self, key: int) -> Cut | None:
+        cuts = [cut for site, (cut, _) in self._cuts_behind.get(key, {}).items() if site in self._in_a_loss]
+        return next(iter(likeliest(cuts)), None)
+
+    def after_cut(self, cut: Cut, call: Call) -> None:
+        for tensor in call.inputs:
+            for key in self.suspects.intersection(self._leaves_behind(tensor)):
+                self._cuts_behind[key][cut.site] = cut, call.tick
+
+    def _leaves_behind(self, tensor: Tensor) -> Iterable[int]:
+        base = _torch.view_base(tensor)
+        if base.grad_fn is None or self._walks >= _WALKS:
+            return [id(base)]
+        self._walks += 1
+        return map(id, leaves_among(walk([base.grad_fn])))
+
+    def after_call(self, call: Call) -> None:
+        if call.nodes:
+            cuts = [cut for tensor in call.inputs for cut in self._cuts.of(tensor)]
+            if cuts and len(self._entering) < 100 * _WALKS:
+                self._entering[call.op] = cuts
+        elif call.effect is Effect.TO_PYTHON and call.inputs[0].requires_grad:
+            self.after_cut(Cut(Reason.REBUILT, call.op.site, call.name.strip("_")), call)
+        elif call.function is not None and call.outputs:
+            # Inside a custom Function gradients are always off. The fault is that it made no node.
+            for cut in self._cuts.of(call.outputs[0])[:1]:
+                for behind in self._cuts_behind.values():
+                    if any(tick > call.tick for _, tick in behind.values()):
+                        behind[cut.site] = cut, call.tick
+
+    def before_backward(self, backward: Backward) -> None:
+        cuts = [
+            cut
+            for origin in backward.nodes.values()
+            if origin.op
+            for cut in self._entering.get(origin.op, ())
+        ]
+        cuts += [cut for leaf, _ in backward.leaves for cut in self._cuts.marks_on(leaf)]
+        self._in_a_loss.update(cut.site for cut in cuts)

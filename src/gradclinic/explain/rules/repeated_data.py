@@ -1,0 +1,124 @@
+"""A loader gave the same batches in every epoch, or on every rank.
+
+A `DistributedSampler` shuffles by the number that `set_epoch` gives it, and a seed that is set again repeats
+the order too. Without such a sampler every rank reads the same data. The causes are the loader and its loop.
+
+```python
+def example(rank):
+    data = torch.randn(64, 2)
+    loader = DataLoader(data, batch_size=8, sampler=DistributedSampler(data))
+    ddp = DistributedDataParallel(nn.Linear(2, 1))
+    for _ in range(2):
+        for batch in loader:
+            ddp(batch).mean().backward()
+```
+
+Fix: give the loader a `DistributedSampler`, and call its `set_epoch` before each pass.
+"""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from gradclinic.explain.findings import Finding
+from gradclinic.explain.group.logs import Group
+from gradclinic.explain.record.events import Backward
+from gradclinic.explain.record.lives import Life
+from gradclinic.explain.record.loaders import Lap, Order
+from gradclinic.explain.record.recorder import Recorder
+from gradclinic.explain.record.sites import Site
+from gradclinic.explain.rules._rule import Rule
+from gradclinic.explain.wording import Spans, span
+
+_ENOUGH = 8  # different indices, which two shuffles put in the same order once in 40,320 times
+
+
+class Fix(StrEnum):
+    SET_EPOCH = "Call the sampler's `set_epoch` with a new number before each pass over the loader."
+    SEED_ONCE = "Set the seed once, before the first epoch, or add the epoch's number to it."
+    SHARD = (
+        "Give the loader `sampler=DistributedSampler(dataset)`, and call its `set_epoch` before each pass."
+    )
+    OWN_RANK = "Let the sampler find the rank and the world size by itself."
+    SHARD_STREAM = (
+        "Have the dataset give each rank its own part, as with `islice(items, rank, None, world_size)`."
+    )
+
+
+class Start(NamedTuple):
+    """How a rank's first pass over a loader began."""
+
+    lap: Lap
+    members: tuple[int, ...]  # the ranks of the DDP wrapper that it fed
+
+
+class RepeatedData(Rule):
+    kind = "repeated_data"
+    lesson = "12_your_own_script"
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        # The first passes of each loader. A second model that is trained from the same seed is another story.
+        self._laps: dict[tuple[Site | None, int, Life | None], list[Lap]] = {}
+        self._starts: dict[tuple[Site | None, Site | None], Start] = {}
+
+    def after_feeding(self, lap: Lap, backward: Backward) -> None:
+        lives = filter(None, (self.recorder.lives.find(leaf) for leaf, _ in backward.leaves))
+        oldest = max(lives, key=lambda life: life.arrivals, default=None)
+        laps = self._laps.setdefault((lap.built, lap.dataset, oldest), [])
+        laps[16:] = [lap]
+        reached = {id(leaf) for leaf, _ in backward.leaves}
+        for reducer in self.recorder.ddp.reducers.values():
+            if reducer.has_peers and not reached.isdisjoint(reducer.names):
+                self._starts.setdefault((lap.built, lap.loop), Start(lap, reducer.members))
+
+    def conclude(self) -> list[Finding]:
+        repeated = [laps[0] for laps in self._laps.values() if _repeats(laps)]
+        message = (
+            "this loader is meant to shuffle, but gave the same batches in the same order in every epoch"
+        )
+        return [
+            self.finding(
+                message,
+                Fix.SET_EPOCH if lap.order is Order.BY_EPOCH else Fix.SEED_ONCE,
+                _spans(lap, "each pass here"),
+            )
+            for lap in repeated
+        ]
+
+    def evidence(self) -> dict[tuple[Site | None, Site | None], Start] | None:
+        for lap, _ in self._starts.values():
+            lap.values = [float(value) for value in lap.values]
+        return self._starts or None
+
+    @classmethod
+    def conclude_group(cls, group: Group) -> list[Finding]:
+        ranks = group.evidence(cls.kind)
+        findings = []
+        for key, (lap, members) in (item for starts in ranks for item in starts.items()):
+            theirs = [ranks[rank][key].lap for rank in members if key in ranks[rank]]
+            # Each rank may have a dataset of its own, so the same indices alone prove nothing.
+            same = [each for each in theirs if (each.indices, each.values) == (lap.indices, lap.values)]
+            if any(lap.values) and len(same) == len(members):
+                message = "every rank got the same batches, so the ranks only repeat each other's work"
+                fix = (
+                    Fix.SHARD_STREAM
+                    if lap.order is Order.STREAM
+                    else Fix.OWN_RANK
+                    if lap.is_sharded
+                    else Fix.SHARD
+                )
+                findings.append(cls.finding(message, fix, _spans(lap, "each rank's pass"), ranks=members))
+        return findings
+
+
+def _repeats(laps: list[Lap]) -> bool:
+    length = min(len(lap.indices) for lap in laps)
+    orders = {tuple(lap.indices[:length]) for lap in laps}
+    shuffles = laps[0].order in (Order.RANDOM, Order.BY_EPOCH)
+    return shuffles and len(laps) > 1 and len(orders) == 1 and len(set(*orders)) >= _ENOUGH
+
+
+def _spans(lap: Lap, whose: str) -> Spans:
+    return span("cause", lap.built, "the loader is built here") + span(
+        "cause", lap.loop, f"{whose} begins alike"
+    )

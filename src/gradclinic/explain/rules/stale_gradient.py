@@ -1,0 +1,134 @@
+"""A step used a gradient that was not meant for it.
+
+`backward()` adds to `.grad`, and nothing clears it but you. A step may thus apply again what an earlier step
+applied, or take in what another optimizer's backward left behind. The causes are that backward and the step.
+
+```python
+def example():
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        model(torch.ones(2)).backward()
+        optimizer.step()
+```
+
+Fix: clear each optimizer's gradients just before the backward that is meant for it.
+"""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from torch import Tensor
+
+from gradclinic.explain.findings import Finding
+from gradclinic.explain.record.effects import Effect
+from gradclinic.explain.record.events import Backward, Op, Pass
+from gradclinic.explain.record.homes import Homes
+from gradclinic.explain.record.lives import Life
+from gradclinic.explain.record.memory import values_of
+from gradclinic.explain.record.recorder import Recorder
+from gradclinic.explain.record.sites import Site
+from gradclinic.explain.rules._rule import Rule
+from gradclinic.explain.wording import quoted, shows, source_of, span
+
+
+class Fix(StrEnum):
+    CLEAR_FIRST = "Call this optimizer's `zero_grad()` just before the backward that is meant for it."
+    CLEAR_AFTER = "Call this optimizer's `zero_grad()` after each step."
+    CLEAR_BY_HAND = "Set each `.grad` to None after the update."
+
+
+@dataclass
+class Misuse:
+    """The first step of one line that used a gradient which was not its own."""
+
+    step: Op
+    stale: Pass
+    own: Pass  # the latest backward before the step
+    earlier: Op | None  # the step that had used the stale gradient; None if it was another optimizer's
+    names: dict[str, str] = field(default_factory=dict)
+
+
+class StaleGradient(Rule):
+    kind = "stale_gradient"
+    lesson = "11_fixed_or_silenced"
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._misuses: dict[Site | None, Misuse] = {}
+
+    def before_backward(self, backward: Backward) -> None:
+        """A gradient may have been zeroed out of sight, or have been zero all along."""
+        for leaf, _ in backward.leaves if backward.run.accumulates else ():
+            if leaf.grad is not None and (life := self.recorder.lives.find(leaf)) and len(life.sources) > 1:
+                is_suspect = life.used_by or life.sources[-2].served
+                if is_suspect and _is_zero(leaf.grad):
+                    life.sources, life.used_by = life.sources[-1:], None
+
+    def after_update(self, op: Op, updater: int, stepped: list[tuple[Tensor, Life]]) -> None:
+        suspects = [(tensor, life) for tensor, life in stepped if life.used_by or len(life.sources) > 1]
+        misused = [
+            (tensor, found) for tensor, life in suspects if (found := self._judge(op, updater, tensor, life))
+        ]
+        if misused and self._misuses.setdefault(op.site, misused[0][1]).own is misused[0][1].own:
+            self._misuses[op.site].names.update(Homes().names([tensor for tensor, _ in misused]))
+
+    def _judge(self, op: Op, updater: int, tensor: Tensor, life: Life) -> Misuse | None:
+        own = life.sources[-1]
+        if life.used_by and life.used_source:
+            if life.used_source is own and self._is_used_twice_on_purpose(op, updater, tensor, life):
+                return None
+            return Misuse(op, life.used_source, own, life.used_by)
+        foreign = [run for run in life.sources if run.served and updater not in run.served]
+        # An optimizer may gather the same loss for longer than another does.
+        foreign = [run for run in foreign if (run.op.site, run.loss) != (own.op.site, own.loss)]
+        if not foreign:
+            return None
+        return Misuse(op, foreign[0], own, None)
+
+    def _is_used_twice_on_purpose(self, op: Op, updater: int, tensor: Tensor, life: Life) -> bool:
+        """For a second update with no backward since the first."""
+        if op.effect is not Effect.STEP or life.used_by is None or life.used_by.effect is not Effect.STEP:
+            return True  # an update by hand may take several lines
+        if self.recorder.lives.is_cleared(tensor, life) or tensor.grad is None or _is_zero(tensor.grad):
+            return True
+        if updater in life.sources[-1].served:
+            return False
+        if op.site and life.used_by.site and op.site != life.used_by.site:
+            steps = f"`{source_of(life.used_by.site)}` and `{source_of(op.site)}`"
+            self.ask(f"{steps} both apply one gradient to the same parameters. Was that meant?")
+        return True
+
+    def conclude(self) -> list[Finding]:
+        # An optimizer with no backward of its own, as for a trunk with several heads, gathers on purpose.
+        misuses = [each for each in self._misuses.values() if each.earlier or len(each.own.served) < 2]
+        # All the steps that one uncleared backward reaches are one fault.
+        by_cause: dict[object, Misuse] = {}
+        for misuse in misuses:
+            by_cause.setdefault(misuse.stale.op.site, misuse).names.update(misuse.names)
+        return [self._explain(misuse) for misuse in by_cause.values()]
+
+    def _explain(self, misuse: Misuse) -> Finding:
+        step, earlier = misuse.step, misuse.earlier
+        spans = span("cause", misuse.stale.op.site, "this gradient is never cleared")
+        if earlier and earlier.site and earlier.site != step.site:
+            spans += span("related", earlier.site, "applied here")
+        if (own := misuse.own.op.site) and not shows(spans, own):
+            spans += span("related", own, "the new gradient is added to it here")
+        if earlier:
+            what, label = "that an earlier step had already applied", "and applied again here"
+        else:
+            what, label = "that a backward for another optimizer had left behind", "and applied here too"
+        fix = Fix.CLEAR_FIRST
+        if step.effect is not Effect.STEP:
+            fix = Fix.CLEAR_BY_HAND
+        elif earlier and earlier.site == step.site and misuse.stale.loss == misuse.own.loss:
+            fix = Fix.CLEAR_AFTER  # which suits a loop that accumulates, too
+        parameters = tuple(filter(None, misuse.names.values()))
+        message = f"a step gave {quoted(misuse.names)} a gradient {what}"
+        return self.finding(message, fix, spans + span("cause", step.site, label), parameters)
+
+
+def _is_zero(gradient: Tensor) -> bool:
+    values = values_of(gradient)
+    return values is not None and not values.any()

@@ -1,0 +1,169 @@
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+def _mlp(inputs=4, outputs=1):
+    return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs))
+
+
+def _batch():
+    return torch.randn(6, 4)
+
+
+def _sgd(*modules):
+    return torch.optim.SGD([p for module in modules for p in module.parameters()], lr=0.01)
+
+
+def _fit(optimizer, loss_of_batch, steps=5):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss_of_batch(_batch()).backward()
+        optimizer.step()
+
+
+def layers_in_a_dict():
+    """`heads['a'].weight` ... nn.ModuleDict"""
+
+    class Net(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            self.heads = {name: nn.Linear(4, 1) for name in "ab"}  # cause
+
+        def forward(self, x):
+            return sum(head(super(Net, self).forward(x)) for head in self.heads.values()).sum()
+
+    model = Net()
+    _fit(_sgd(model), model)
+
+
+def parameters_in_a_list():
+    """nn.ParameterList"""
+    model = _mlp()
+    model.gains = [nn.Parameter(torch.ones(1)) for _ in range(2)]  # cause
+    _fit(_sgd(model), lambda x: (model(x) * sum(model.gains)).sum())
+
+
+def parameter_converted_after_it_was_made():
+    """Wrap `scale` in `nn.Parameter`"""
+    model = _mlp()
+    model.scale = nn.Parameter(torch.ones(1, dtype=torch.float64)).to(torch.float32)  # cause
+    _fit(_sgd(model), lambda x: (model(x) * model.scale).sum())
+
+
+def plain_tensor_as_an_attribute():
+    """Wrap `offset` in `nn.Parameter`"""
+    model = _mlp()
+    model.offset = torch.zeros(1, requires_grad=True)  # cause
+    _fit(_sgd(model), lambda x: (model(x) + model.offset).pow(2).sum())
+
+
+def head_replaced_after_the_optimizer():
+    """`model.2.weight` ... Build the optimizer after"""
+    model = _mlp()
+    optimizer = torch.optim.Adam(model.parameters())  # cause
+    model[2] = nn.Linear(8, 3)  # cause
+    _fit(optimizer, lambda x: model(x).sum())
+
+
+def a_copy_is_trained_with_the_originals_optimizer():
+    original = _mlp()
+    optimizer = torch.optim.Adam(original.parameters())  # cause
+    model = copy.deepcopy(original)  # cause
+    _fit(optimizer, lambda x: model(x).sum())
+
+
+def decoder_left_out():
+    """`decoder.0.weight` ... Give them to the optimizer"""
+    encoder, decoder = _mlp(4, 2), _mlp(2, 4)
+    optimizer = torch.optim.Adam(encoder.parameters())  # cause
+    _fit(optimizer, lambda x: F.mse_loss(decoder(encoder(x)), x))
+
+
+def unfrozen_but_not_handed_over():
+    body, head = _mlp(4, 4), nn.Linear(4, 1)
+    body.load_state_dict(_mlp(4, 4).state_dict())
+    body.requires_grad_(False)
+    optimizer = torch.optim.Adam(head.parameters())  # cause
+    _fit(optimizer, lambda x: head(body(x)).sum())
+    body.requires_grad_(True)  # cause
+    _fit(optimizer, lambda x: head(body(x)).sum(), 4)
+
+
+def layer_made_in_forward():
+    """Build the layer once"""
+
+    class Net(nn.Linear):
+        def forward(self, x):
+            return nn.Linear(4, 1)(super().forward(x)).sum()  # cause
+
+    model = Net(4, 4)
+    _fit(_sgd(model), model)
+
+
+def second_optimizer_never_steps():
+    """never stepped"""
+    body, head = _mlp(4, 4), nn.Linear(4, 1)
+    first = _sgd(body)
+    second = torch.optim.Adam(head.parameters())  # cause
+    for _ in range(5):
+        first.zero_grad()
+        second.zero_grad()
+        head(body(_batch())).sum().backward()
+        first.step()
+
+
+def frozen_input_to_a_reentrant_checkpoint():
+    """use_reentrant=False"""
+    adapter, head = _mlp(4, 4), nn.Linear(4, 1)
+
+    def loss(x):
+        hidden = checkpoint(adapter, x, use_reentrant=True)  # cause
+        return head(hidden).sum()
+
+    _fit(_sgd(adapter, head), loss)
+
+
+def encoder_under_no_grad():
+    encoder, head = _mlp(4, 4), nn.Linear(4, 1)
+
+    def loss(x):
+        with torch.no_grad():  # cause
+            hidden = encoder(x)  # cause
+        return head(hidden).sum()
+
+    _fit(_sgd(encoder, head), loss)
+
+
+def router_used_only_to_choose():
+    """`argmax` has no gradient"""
+    router, experts = nn.Linear(4, 3), nn.Linear(4, 3)
+
+    def loss(x):
+        choice = router(x).argmax(1, keepdim=True)  # cause
+        return experts(x).gather(1, choice).sum()
+
+    _fit(_sgd(router, experts), loss)
+
+
+def features_taken_through_numpy():
+    encoder, head = _mlp(4, 4), nn.Linear(4, 1)
+
+    def loss(x):
+        array = encoder(x).detach().numpy()  # cause
+        return head(torch.from_numpy(array.clip(-1, 1))).sum()
+
+    _fit(_sgd(encoder, head), loss)
+
+
+def temperature_read_as_a_number():
+    model, temperature = _mlp(), nn.ParameterList([torch.ones(())])
+
+    def loss(x):
+        scale = temperature[0].item()  # cause
+        return (model(x) * torch.tensor(scale)).sum()
+
+    _fit(_sgd(model, temperature), loss)
