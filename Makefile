@@ -7,7 +7,7 @@ BIN := .venv/bin
 # Two files at a time. A notebook's cells must stay in one worker.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: help lab test lint test-units test-lessons test-walks test-browser refresh site slides
+.PHONY: help lab test lint test-units test-lessons test-walks test-frameworks test-browser refresh site slides
 .PHONY: test-gpu test-install test-conda test-binder test-hosted test-releases benchmarks
 
 help: ## list the targets
@@ -31,6 +31,9 @@ test-lessons: .venv/.test ## run the lessons and compare with their stored outpu
 
 test-walks: .venv/.test ## the lessons in other orders, the teaching plans, and the released lessons
 	$(BIN)/pytest -n 2 -m walk tests/walks
+
+test-frameworks: .venv/.frameworks ## `explain` under Lightning, the Trainer, accelerate and PEFT
+	$(BIN)/pytest -n 2 -m frameworks tests/frameworks
 
 test-browser: .venv/.browser site slides ## in Chromium: run the lessons, search the site, page through the decks
 	$(BIN)/pytest -m browser tests/browser

@@ -85,14 +85,16 @@ class Session:
 
     def _fill_report(self, error: BaseException | None) -> None:
         findings = self.report.findings
-        if error is not None and (answer := self._panel.explain(error)):
+        answer = None if error is None else self._panel.explain(error)
+        if answer:
             findings.append(answer)
         later = []
-        for thread_error, answer in self._thread_errors.uncollected():
+        for thread_error, its_answer in self._thread_errors.uncollected():
             self.report.error = self.report.error or thread_error
-            later.append(answer)
+            later.append(its_answer)
         for finding in later + self._panel.conclude(failed=isinstance(error, Exception)):
-            if _causes(finding) not in map(_causes, findings):
+            follows_from_error = answer and finding.accused == answer.accused != []
+            if not follows_from_error and _causes(finding) not in map(_causes, findings):
                 findings.append(finding)
         findings.sort(key=lambda finding: finding.kind == UNKNOWN)
 

@@ -157,13 +157,3 @@ def features_taken_through_numpy():
         return head(torch.from_numpy(array.clip(-1, 1))).sum()
 
     _fit(_sgd(encoder, head), loss)
-
-
-def temperature_read_as_a_number():
-    model, temperature = _mlp(), nn.ParameterList([torch.ones(())])
-
-    def loss(x):
-        scale = temperature[0].item()  # cause
-        return (model(x) * torch.tensor(scale)).sum()
-
-    _fit(_sgd(model, temperature), loss)

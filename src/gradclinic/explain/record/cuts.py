@@ -256,7 +256,7 @@ class Cuts(Listener):
         # Asking a view for its own node could make torch build a new one.
         node = _torch.view_base(tensor).grad_fn
         cuts = [cut for cut in self.of(tensor) if cut.reason < Reason.FROZEN]
-        if tensor.requires_grad and (node is None or origin_of(node).freed_by is None):
+        if node is not None and origin_of(node).freed_by is None:
             self._thread.escape = Cut(Reason.LEFT_TORCH, call.op.site, call.name.strip("_"))
         elif cuts and cuts[0].reason is not Reason.GRADIENT:
             self._thread.escape = Cut(Reason.LEFT_TORCH, cuts[0].site, cuts[0].name)

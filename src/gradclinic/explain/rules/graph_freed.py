@@ -50,6 +50,7 @@ class Fix(StrEnum):
     COMPUTE_ANEW = (
         "This result was computed once and serves several backward calls. Compute it anew for each."
     )
+    OR_ADD = "Or add the losses and call backward once."
     DETACH_UNTRAINED = "No optimizer trains its source, so you may instead detach it."
     PARAMETRIZE = (
         "`{0}` computes `{1}` anew only when its layer is called. Use `torch.nn.utils.parametrizations.{0}`, "
@@ -112,6 +113,8 @@ class GraphFreed(Rule):
         if line and line in map(site_of_node, fresh):  # the freed node's line is in the loop too
             return Fix.DETACH_CARRIED
         held, first = self.recorder.steps.holders().keys(), origin_of(node).freed_by
+        if first and not self._was_updated(next(iter(backward.nodes)), first):
+            return f"{Fix.COMPUTE_ANEW} {Fix.OR_ADD}"
         is_trained = not held.isdisjoint(map(id, leaves_among(walk([shared]))))
         if (
             first is None

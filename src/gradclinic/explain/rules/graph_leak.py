@@ -201,23 +201,23 @@ def _container(alive: list[Origin]) -> str | None:
     """The user's name for a list or a dict that holds a tensor with one of these nodes."""
     kept = set(alive)
 
-    def holds(value: Any, depth: int) -> bool:
-        if isinstance(value, Tensor):
-            node = _torch.view_base(value).grad_fn
-            return node is not None and origin_of(node) in kept
-        parts = value.values() if isinstance(value, dict) else value
-        return (
-            depth > 0
-            and isinstance(value, list | tuple | dict | deque)
-            and any(holds(p, depth - 1) for p in parts)
-        )
-
     growing = [
         (name, value)
         for name, value in names.variables()
         if isinstance(value, list | dict | deque) and _ROUNDS // 2 < len(value) < 100_000
     ]
-    return next((name for name, value in growing if holds(value, 3)), None)
+    return next((name for name, value in growing if _holds(value, kept, 3)), None)
+
+
+def _holds(value: Any, kept: set[Origin], depth: int) -> bool:
+    if isinstance(value, Tensor):
+        node = _torch.view_base(value).grad_fn
+        return node is not None and origin_of(node) in kept
+    if depth == 0 or not isinstance(value, list | tuple | dict | deque):
+        return False
+    return any(
+        _holds(part, kept, depth - 1) for part in (value.values() if isinstance(value, dict) else value)
+    )
 
 
 def _line_that_fills(container: str) -> Site | None:

@@ -1,0 +1,85 @@
+"""Each piece of advice, applied as it is worded to a program that gets it, makes that program train.
+
+The programs are in `remedies/`. The frameworks' spellings are applied in tests/frameworks.
+"""
+
+import contextlib
+import importlib
+import pkgutil
+import re
+
+import autograd_remedies
+import pytest
+import rank_remedies
+import silent_remedies  # noqa: F401
+import torch
+from remedy_kit import REMEDIES, assert_trained
+
+import gradclinic
+from gradclinic.explain import rules
+from gradclinic.explain.frameworks import Switch
+from gradclinic.ranks import launcher
+from gradclinic.script import explain_ranks
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def report_on(program, way):
+    def run(rank=0):
+        net = program(way)
+        if way:
+            assert_trained(net)
+
+    if program.__module__ == rank_remedies.__name__:
+        return explain_ranks(run, timeout=30, backend="gloo")
+    with contextlib.suppress(Exception), gradclinic.explain() as report:
+        run()
+    return report
+
+
+def says(fix, advice):
+    pattern = ".+".join(map(re.escape, re.split(r"\{\d?\}", advice.value)))
+    return re.search(pattern, fix, re.IGNORECASE)
+
+
+@pytest.mark.parametrize(("program", "ways"), REMEDIES, ids=[program.__name__ for program, _ in REMEDIES])
+def test_the_advice_is_given_and_works(program, ways, monkeypatch):
+    monkeypatch.setattr(launcher, "_QUIET_SECONDS", 0.3)
+    is_a_fault_here = "buffers_broadcast" not in program.__name__ or torch.__version__ < "2.13"
+    if is_a_fault_here:
+        report = report_on(program, None)
+        assert report.findings, report
+        unsaid = [
+            piece for pieces in ways.values() for piece in pieces if not says(report.findings[0].fix, piece)
+        ]
+        assert unsaid == [], report
+    for way in ways:
+        report = report_on(program, way)
+        assert (way, report.error, report.findings) == (way, None, []), f"{report.error}\n{report}"
+
+
+def test_no_advice_goes_untried():
+    modules = [
+        importlib.import_module(f"{rules.__name__}.{each.name}")
+        for each in pkgutil.iter_modules(rules.__path__)
+    ]
+    advice = [piece for module in modules for piece in getattr(module, "Fix", ())]
+    advice += [
+        switch for switch in Switch if switch is not Switch.REDUCE_EVERYWHERE
+    ]  # only Lightning has that
+    tried = [piece for _, ways in REMEDIES for pieces in ways.values() for piece in pieces]
+    assert [piece for piece in advice if not any(piece is each for each in tried)] == []
+
+
+@pytest.mark.parametrize(
+    ("program", "unwanted"),
+    [
+        (autograd_remedies.two_losses_with_a_step_between, "detach"),  # the loss would have no graph left
+        (rank_remedies.a_batch_skipped_by_one_rank, "join"),  # the momentum would differ
+        (rank_remedies.a_metric_reduced_for_each_of_uneven_batches, "join"),  # it would still hang
+        (rank_remedies.two_backwards, "find_unused"),  # a flag that the program does not use
+    ],
+)
+def test_advice_that_would_not_work_is_left_out(program, unwanted, monkeypatch):
+    monkeypatch.setattr(launcher, "_QUIET_SECONDS", 0.3)
+    assert unwanted not in report_on(program, None).findings[0].fix
