@@ -1,7 +1,7 @@
 """Run each lesson as Binder would: under a JupyterLab server, on one core (Linux only).
 
 Prints the time and the peak proportional memory of server, kernel and ranks together. Fails if a lesson
-needs 1 GB or a minute, or raises where it does not say so.
+needs 1 GB or a minute, or raises where it does not say so. An argument, such as 12, picks lessons.
 """
 
 import contextlib
@@ -79,7 +79,7 @@ def main():
     over = False
     print("| lesson | time | peak memory |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, jupyterlab(Path(folder)) as (server, url):
-        for path in sorted(LESSONS.glob("*.ipynb")):
+        for path in sorted(LESSONS.glob(f"{sys.argv[1] if sys.argv[1:] else ''}*.ipynb")):
             samples, done, start = [], threading.Event(), time.monotonic()
             threading.Thread(target=sample_memory, args=(server, samples, done), daemon=True).start()
             kernel = run_lesson(path, url, Path(folder))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -16,9 +17,10 @@ HERE = Path(__file__).parent
 LIGHTNING, WRAPPER, TRAINER = (
     str(HERE / f"programs/with_{name}.py") for name in ("lightning", "a_wrapper", "the_trainer")
 )
+SUBCLASS = str(HERE / "programs/with_a_trainer_subclass.py")
 TWO = ["--ranks", "2"]
 
-# The command, whose last word is the fault; the kind; and for each fix, the words of the report that it follows.
+# The command, whose last word is the fault; the kind; and each fix, with the words that it follows.
 FAULTS = [
     (
         [LIGHTNING, "ddp", "unused"],
@@ -55,6 +57,8 @@ FAULTS = [
         "ready_twice",
         {"fix": 'activation_checkpointing_enable({"use_reentrant": False})'},
     ),
+    ([*TWO, SUBCLASS, "twice"], "ready_twice", {"fix": "ddp_find_unused_parameters=False"}),
+    ([*TWO, SUBCLASS, "static"], "unused_parameters", {"fix": "drop `ddp_static_graph=True`"}),
     ([TRAINER, "loaded"], "no_grad_path", {"fix": "is_trainable=True"}),
     ([TRAINER, "inference"], "no_grad_path", {"fix": "inference_mode=False"}),
 ]
@@ -84,7 +88,12 @@ def name(value):
 
 
 @pytest.mark.parametrize(("command", "kind", "fixes"), FAULTS, ids=name)
-def test_a_fault_gets_its_line_and_a_fix_that_works(explain, command, kind, fixes):
+def test_a_fault_gets_its_line_and_a_fix_that_works(explain, command, kind, fixes, tmp_path):
+    if TRAINER in command:  # a real script spells the checkpoint's switch in one way, not in both
+        other = "enabled" if command[-1] == "reentrant" else "reentrant"
+        script = tmp_path / "train.py"
+        script.write_text(re.sub(rf"\S.*# {other}", "pass", Path(TRAINER).read_text()))
+        command = [script if word == TRAINER else word for word in command]
     report, printed = explain(*command)
     assert [finding["kind"] for finding in report["findings"]] == [kind], printed
     (finding,) = report["findings"]

@@ -12,6 +12,7 @@ import pytest
 from gradclinic.course import skipped
 
 LESSONS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+FULL_LESSONS = [path for path in LESSONS if not path.stem.endswith(("start_here", "capstone"))]
 every_lesson = pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
 
 
@@ -81,7 +82,7 @@ def test_an_exercise_needs_only_the_first_cell_and_those_under_its_own_heading(p
             assert {other.heading for other in others} <= {cell.heading}
 
 
-@pytest.mark.parametrize("path", LESSONS[1:9], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", FULL_LESSONS, ids=lambda path: path.stem)
 def test_the_right_fix_opens_with_a_whole_loop_and_each_such_loop_is_proved(path):
     cells = nbformat.read(path, as_version=4).cells
     section = dropwhile(lambda cell: not cell.source.startswith("## The right fix"), cells)

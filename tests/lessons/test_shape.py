@@ -12,6 +12,7 @@ import nbformat
 import pytest
 
 LESSONS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+FULL_LESSONS = [path for path in LESSONS if not path.stem.endswith(("start_here", "capstone"))]
 every_lesson = pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
 
 
@@ -28,7 +29,15 @@ def test_the_lessons_are_numbered_in_order_and_have_exercises_of_every_sort():
     text = "\n".join(cell.source for path in LESSONS for cell in cells(path, "markdown"))
     sorts = Counter(re.findall(r"### Exercise \d+\.\d+ \((.*?)\)", text))
     assert sorts.keys() == {"predict", "find the line", "repair", "build"}
-    assert sorts.total() >= 39
+
+
+@pytest.mark.parametrize("path", LESSONS[1:], ids=lambda path: path.stem)
+def test_a_lesson_has_three_exercises_and_can_be_found(path):
+    assert sum("exercise" in tags(cell) for cell in cells(path)) >= 3
+    root = path.parents[1]
+    pages = [LESSONS[0], root / "README.md"]
+    pages += [root / "docs/cheat-sheet.md"] if path in FULL_LESSONS else []
+    assert [page.name for page in pages if path.name not in page.read_text()] == []
 
 
 @every_lesson
@@ -89,7 +98,7 @@ def test_every_exercise_has_a_folded_hint_and_solution(path):
             assert re.findall(r"<details><summary>(\w+)", following.source) == ["Hint", "Solution"]
 
 
-@pytest.mark.parametrize("path", LESSONS[1:9], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", FULL_LESSONS, ids=lambda path: path.stem)
 def test_a_lesson_stands_alone(path):
     opening = cells(path)[0].source
     assert all(
@@ -117,7 +126,7 @@ def predictions(path):
             yield question, following
 
 
-@pytest.mark.parametrize("path", LESSONS[1:9], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", FULL_LESSONS, ids=lambda path: path.stem)
 def test_a_prediction_has_one_right_choice_and_its_answer_is_folded_away(path):
     asked = list(predictions(path))
     assert len(asked) >= 2

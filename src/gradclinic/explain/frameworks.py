@@ -35,7 +35,6 @@ _LIGHTNING = {
     Switch.FIND_UNUSED: Spelling(
         'use `strategy="ddp_find_unused_parameters_true"`, or `DDPStrategy(find_unused_parameters=True)`'
     ),
-    Switch.NO_FIND_UNUSED: Spelling('use `strategy="ddp"`'),
     Switch.BACKWARD: Spelling("call `self.manual_backward(loss)` in place of `loss.backward()`"),
     Switch.SHARE_METRIC: Spelling("log the monitored metric with `sync_dist=True`", ("monitor",)),
     Switch.REDUCE_EVERYWHERE: Spelling(
@@ -107,10 +106,11 @@ def advise(switch: Switch, modules: Sequence[str], files: Iterable[str] = ()) ->
     if not spellings:
         return Advice(switch.value)
     files = list(files)
-    for words, keywords in spellings:
-        if found := source.lines_that_spell(keywords, files):
-            return Advice(words.format(found[0][1]), tuple(site for site, _ in found))
-    return Advice(spellings[0].words.format(*spellings[0].keywords))
+    found = [(words, source.lines_that_spell(keywords, files)) for words, keywords in spellings]
+    spelled = [words.format(lines[0][1]) for words, lines in found if lines]
+    if not spelled:
+        return Advice(spellings[0].words.format(*spellings[0].keywords))
+    return Advice(", and ".join(spelled), tuple(site for _, lines in found for site, _ in lines))
 
 
 def is_in_use(modules: Sequence[str]) -> bool:

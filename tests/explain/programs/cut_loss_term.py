@@ -145,7 +145,7 @@ def a_frozen_model_with_the_error_silenced():
 
 
 def term_on_gathered_features(rank):
-    """torch.distributed.nn.functional"""
+    """own tensor back"""
     model = nn.parallel.DistributedDataParallel(_mlp(4, 4))
 
     def loss(x):

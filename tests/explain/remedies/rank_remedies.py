@@ -5,7 +5,6 @@ import itertools
 
 import torch
 import torch.distributed as dist
-import torch.distributed.nn.functional as with_gradient
 import torch.nn.functional as F
 from remedy_kit import Net, applies, batches, fit, rank, sgd, step, target
 from torch import nn
@@ -255,7 +254,7 @@ def one_rank_does_not_average(way):
 
 def _line_search(way, skew, **options):
     model, (x, y) = DDP(Net()), next(batches())
-    optimizer = torch.optim.LBFGS(model.parameters(), line_search_fn="strong_wolfe", **options)
+    optimizer = torch.optim.LBFGS(model.parameters(), **options)
 
     def closure():
         optimizer.zero_grad()
@@ -270,25 +269,25 @@ def _line_search(way, skew, **options):
 
 @applies(share=MISMATCH.SHARE_LOSS)
 def a_line_search_of_uneven_length(way):
-    return _line_search(way, 1e-12, max_iter=5)
+    return _line_search(way, 1e-12, max_iter=5, lr=0.2)
 
 
 @applies(share=PARTING.SHARE_LOSS)
 def a_line_search_of_even_length(way):
-    return _line_search(way, -1, max_iter=1, max_eval=1)
+    return _line_search(way, -1, max_iter=1, max_eval=1, line_search_fn="strong_wolfe")
 
 
-@applies(swap=_cuts.Fix.SEND_WITH_GRAPH)
+@applies(back=_cuts.Fix.PUT_OWN_BACK)
 def predictions_gathered_from_all_ranks(way):
-    def predict(x):
-        out, gathered = model(x), [torch.empty(16, 1) for _ in range(2)]
-        if way:
-            return with_gradient.all_gather(out)[rank()]
-        dist.all_gather(gathered, out)
-        return gathered[rank()]
-
     model = DDP(Net())
-    return fit(model, predict)
+    optimizer = sgd(model)
+    for x, y in batches():
+        errors, gathered = model(x) - y, [torch.empty(16, 1) for _ in range(2)]
+        dist.all_gather(gathered, errors)
+        if way:
+            gathered[rank()] = errors
+        step(optimizer, 2 * torch.cat(gathered).pow(2).mean())
+    return model.module
 
 
 # Drift.

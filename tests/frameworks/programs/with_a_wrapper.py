@@ -36,12 +36,12 @@ if fault == "attribute":
 for _ in range(4):
     for x in loader:
         optimizer.zero_grad()
-        if fault == "bypass" and not fix:
-            out = (runner.unwrap_model(model) if framework == "accelerate" else net).head(
-                net.trunk(x).tanh()
-            )  # bypass
-        else:
+        if fault != "bypass" or fix:
             out = model(x)
+        elif framework == "accelerate":
+            out = runner.unwrap_model(model)(x)  # bypass
+        else:
+            out = net(x)  # bypass
         runner.backward(F.mse_loss(out, target(x)))  # bypass
         optimizer.step()
 if fix or fault == "none":

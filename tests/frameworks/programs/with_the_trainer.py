@@ -24,9 +24,8 @@ elif fault == "loaded":
     )
     model = PeftModel.from_pretrained(model, "first", is_trainable=bool(fix))  # loaded
 else:
-    model = get_peft_model(
-        model, LoraConfig(r=4, inference_mode=fault == "inference" and not fix)
-    )  # inference
+    adapter = LoraConfig(r=4, inference_mode=fault == "inference" and not fix)
+    model = get_peft_model(model, adapter)  # inference
 if fault == "reentrant":
     options |= {"activation_checkpointing": True}
     options |= dict(activation_checkpointing_kwargs={"use_reentrant": not fix})  # reentrant

@@ -13,7 +13,7 @@ from gradclinic._frames import OWN_FOLDER, is_users
 from gradclinic.explain.record import sites
 from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.events import Backward, Call, Listener, Op, Pass, Step, Write, next_tick
-from gradclinic.explain.record.memory import Storage, storage_of
+from gradclinic.explain.record.memory import Storage, storage_of, values_of
 from gradclinic.explain.record.reducer import Reducer
 from gradclinic.explain.record.sites import Site
 from gradclinic.explain.record.steps import parameters_of
@@ -52,6 +52,7 @@ class Lives(Listener):
         self._recorder = recorder
         self._lives: WeakMap[Storage, dict[int, Life]] = WeakMap()
         self._moving: Life | None = None  # while its `.data` is being assigned
+        self._idle_copy: Op | None = None  # one that changes nothing, as when a checkpoint is loaded again
         self._outermost: Pass | None = None
         self.has_scaler = False  # one may skip any step
 
@@ -144,6 +145,10 @@ class Lives(Listener):
     def before_change(self, call: Call) -> None:
         if call.effect is Effect.SET_DATA:
             self._moving = self.find(call.args[0])
+        elif call.effect is Effect.COPY and self._recorder.tally.backward_calls:
+            life = self.find(call.args[0])
+            if life and not life.was_updated and _are_equal(call.inputs[0], call.inputs[-1]):
+                self._idle_copy = call.op
         elif call.effect is Effect.UNSCALE:
             self.has_scaler = True
         elif call.effect is Effect.SET_GRAD and (life := self.find(call.args[0])):
@@ -165,7 +170,7 @@ class Lives(Listener):
             self._written(call.args[0], life, call.op)
 
     def after_write(self, tensor: Tensor, write: Write) -> None:
-        if write.op.effect is Effect.STEP:
+        if write.op.effect is Effect.STEP or write.op is self._idle_copy:
             return
         lives = self._lives.get(storage_of(tensor)) or {}
         for life in [lives[id(tensor)]] if id(tensor) in lives else list(lives.values()):
@@ -183,6 +188,11 @@ class Lives(Listener):
 
     def _last_backward(self) -> int:
         return self._outermost.op.tick if self._outermost else -1
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    old, new = values_of(first), values_of(second)
+    return old is not None and new is not None and old.equal(new.to(old))
 
 
 _GET_GRAD = Effect.GET_GRAD  # looked up once, because every op is compared with it

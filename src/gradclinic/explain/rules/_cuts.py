@@ -12,8 +12,9 @@ class Fix(StrEnum):
     PASS_TO_APPLY = "Pass the tensors that need gradients to `apply` as arguments of their own."
     STAY_IN_TORCH = "Stay with the original tensors and torch's own operations; `torch.stack` joins several."
     USE_SCORES = "Compute the loss from the scores themselves, or from a smooth stand-in such as softmax."
-    SEND_WITH_GRAPH = (
-        "Use the collective of that name in `torch.distributed.nn.functional`, which has a gradient."
+    PUT_OWN_BACK = (
+        "Put this rank's own tensor back in its place among the results. If every rank then computes the "
+        "same term, multiply it by the world size, because DDP averages."
     )
     CREATE_GRAPH = "Get them from `torch.autograd.grad(..., create_graph=True)`."
     GRADIENTS_ON = "Have gradients on for all that this loss is computed from."
@@ -29,7 +30,7 @@ _WORDS: dict[Reason, tuple[str, Fix | Switch]] = {
     Reason.FUNCTION: ("no argument of this custom Function requires grad", Fix.PASS_TO_APPLY),
     Reason.REBUILT: ("{} keeps the numbers and drops the graph", Fix.STAY_IN_TORCH),
     Reason.DISCRETE: ("{} has no gradient", Fix.USE_SCORES),
-    Reason.SENT: ("{} passes on the numbers, and no graph", Fix.SEND_WITH_GRAPH),
+    Reason.SENT: ("{} passes on the numbers, and no graph", Fix.PUT_OWN_BACK),
     Reason.GRADIENT: ("the gradients computed here have no graph of their own", Fix.CREATE_GRAPH),
     Reason.SWITCHED_OFF: ("gradients were switched off here", Fix.GRADIENTS_ON),
     Reason.DETACHED: ("{} cut the graph here", Fix.KEEP_ATTACHED),

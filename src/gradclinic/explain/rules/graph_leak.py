@@ -63,7 +63,6 @@ class Round:
 @dataclass
 class Leak:
     tip: Op  # the last op of a step whose node stays alive
-    nodes: int  # that each step adds
     is_chained: bool  # each step's nodes hang on to those of the step before
     container: str | None = None
     has_looked: bool = False  # for the container
@@ -82,7 +81,7 @@ class GraphLeak(Rule):
         self._now: Round | None = None
         self._rounds: list[Round] = []  # in a row, each with nodes that are still alive
         self._leak: Leak | None = None
-        self._is_settled = False  # the leak has been seen to end as a leak does, or cannot be one
+        self._is_settled = False  # what looked like a leak has ended, in one way or the other
 
     def after_call(self, call: Call) -> None:
         if self._now is None or not call.nodes:
@@ -145,7 +144,8 @@ class GraphLeak(Rule):
         if self._leak and len(dead) == len(old):
             self._is_settled = True  # all went at once, as at the end of an epoch
         else:
-            self._leak = None  # the oldest go first: it is a window of steady length
+            # The oldest go first, so this is a window of steady length.
+            self._is_settled, self._leak = self._leak is not None, None
         del self._rounds[: dead[-1] + 1]
 
     def conclude(self) -> list[Finding]:
@@ -173,7 +173,7 @@ class GraphLeak(Rule):
         if leak.walked_by:
             spans += span("cause", leak.walked_by.site, "and this goes through all of them again")
             fix = f"{Fix.DETACH_STATE} {Fix.NO_RETAIN}" if leak.retains else Fix.DETACH_STATE
-        message = f"the graphs of past steps stay alive, and each step adds that of {leak.nodes} more ops"
+        message = "the graphs of past steps stay alive, so memory grows with every step"
         return [self.finding(message, fix, spans)]
 
 
@@ -194,7 +194,7 @@ def _describe(rounds: list[Round]) -> Leak | None:
     }
     carried = [origin.op for origin in middle if origin.op in later and origin.op]
     links = [op for op in carried if any(op.site == joint.site for joint in joints)]
-    return Leak(links[-1] if links else tip.op, len(middle), is_chained=bool(links))
+    return Leak(links[-1] if links else tip.op, is_chained=bool(links))
 
 
 def _container(alive: list[Origin]) -> str | None:

@@ -80,7 +80,7 @@ class RepeatedData(Rule):
             self.finding(
                 message,
                 Fix.SET_EPOCH if lap.order is Order.BY_EPOCH else Fix.SEED_ONCE,
-                _spans(lap, "each pass here"),
+                _spans(lap, "each pass has the same order"),
             )
             for lap in repeated
         ]
@@ -107,7 +107,9 @@ class RepeatedData(Rule):
                     if lap.is_sharded
                     else Fix.SHARD
                 )
-                findings.append(cls.finding(message, fix, _spans(lap, "each rank's pass"), ranks=members))
+                findings.append(
+                    cls.finding(message, fix, _spans(lap, "every rank reads the same batches"), ranks=members)
+                )
         return findings
 
 
@@ -118,7 +120,5 @@ def _repeats(laps: list[Lap]) -> bool:
     return shuffles and len(laps) > 1 and len(orders) == 1 and len(set(*orders)) >= _ENOUGH
 
 
-def _spans(lap: Lap, whose: str) -> Spans:
-    return span("cause", lap.built, "the loader is built here") + span(
-        "cause", lap.loop, f"{whose} begins alike"
-    )
+def _spans(lap: Lap, label: str) -> Spans:
+    return span("cause", lap.built, "the loader is built here") + span("cause", lap.loop, label)

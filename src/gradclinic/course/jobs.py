@@ -1,0 +1,123 @@
+"""A script to edit and to run, with real torchrun or under `explain`. Each run has a fresh folder."""
+
+import contextlib
+import functools
+import linecache
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from subprocess import PIPE
+
+from gradclinic import as_main
+from gradclinic.explain import Report
+from gradclinic.explain.group.logs import proves_hang
+from gradclinic.ranks import launch
+from gradclinic.script import recorded, report_of
+
+__all__ = ["Logs", "Script", "example"]
+
+_NAME = "train.py"
+_PATIENCE = 120  # seconds
+
+
+@dataclass(frozen=True, repr=False)
+class Logs:
+    """What each rank of a torchrun job printed."""
+
+    status: int
+    ranks: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return "\n".join(f"rank {rank}:\n{log.rstrip()}" for rank, log in enumerate(self.ranks))
+
+    def grep(self, pattern: str, by_rank: bool = False) -> None:
+        """Print what matches a regular expression, in the log with the most matches or in each rank's."""
+        found = [[match[0] for match in re.finditer(pattern, log)] for log in self.ranks]
+        if by_rank:
+            lines = [f"rank {rank}: {text}" for rank, texts in enumerate(found) for text in texts]
+        else:  # torchrun stops the others when one rank fails, so their logs may break off
+            lines = [f"torchrun's exit status was {self.status}. From a rank's log:", *max(found, key=len)]
+        print("\n".join(lines))
+
+
+@dataclass(frozen=True, repr=False)
+class Script:
+    """The text of a `train.py`."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def show(self, start: str, stop: str | None = None) -> None:
+        """Print the numbered lines from the one that holds `start` up to the one that holds `stop`."""
+        first, last = self._line_of(start), None if stop is None else self._line_of(stop)
+        lines = [f"{number:3}  {line}".rstrip() for number, line in enumerate(self.text.splitlines(), 1)]
+        print(re.sub(r"[\s\d]*\n *\d+$", "", "\n".join(lines[first:last])))
+
+    def edited(self, old: str, new: str) -> "Script":
+        """A copy with `new` in place of `old`. Further lines of `new` are indented as the first is."""
+        line = self.text.splitlines()[self._line_of(old)]
+        indent = line[: len(line) - len(line.lstrip())]
+        return Script(self.text.replace(old, new.replace("\n", f"\n{indent}")))
+
+    def _line_of(self, piece: str) -> int:
+        if (count := self.text.count(piece)) != 1:
+            raise ValueError(f"{piece!r} must stand in the script once, and stands there {count} times")
+        return self.text.partition(piece)[0].count("\n")
+
+    def torchrun(self, **variables: str) -> Logs:
+        """Run `torchrun --standalone --nproc-per-node 2 train.py`, with these environment variables."""
+        options = ["--standalone", "--nproc-per-node", "2", "--log-dir", "logs", "--redirects", "3"]
+        command = [sys.executable, "-m", "torch.distributed.run", *options, _NAME]
+        with self._saved() as folder:
+            environment = os.environ | variables
+            with subprocess.Popen(
+                command, cwd=folder, env=environment, stdout=PIPE, stderr=PIPE, text=True
+            ) as job:
+                try:
+                    _, complaint = job.communicate(timeout=_PATIENCE)
+                finally:
+                    job.terminate()  # torchrun then stops its ranks, as it would not if it were killed
+            logs = [_log_in(each, folder) for each in sorted(folder.glob("logs/*/attempt_0/*"))]
+        if not logs:
+            raise RuntimeError(f"torchrun started no rank:\n{complaint}")
+        return Logs(job.returncode, tuple(logs))
+
+    def explain(self) -> Report:
+        """The report of `gradclinic explain --ranks 2 train.py`, from ranks that this kernel starts."""
+        with self._saved() as folder:
+            script = recorded(functools.partial(_run_in, folder), is_script=True)
+            run = launch(
+                script, 2, _PATIENCE, "gloo", join_group=False, on_output=lambda _: None, give_up=proves_hang
+            )
+            report = report_of(run).relative_to(folder)
+            linecache.cache.pop(str(folder / _NAME), None)
+        return report
+
+    @contextlib.contextmanager
+    def _saved(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name).resolve()
+            (folder / _NAME).write_text(self.text, encoding="utf-8")
+            yield folder
+
+
+def example() -> Script:
+    """A small, correct DDP job: samplers, validation, and a checkpoint that is saved and loaded again."""
+    return Script(Path(__file__).with_name("example").joinpath(_NAME).read_text(encoding="utf-8"))
+
+
+def _run_in(folder: Path, rank: int) -> None:
+    os.chdir(folder)
+    as_main.run(_NAME, ())
+
+
+def _log_in(rank_folder: Path, script_folder: Path) -> str:
+    text = "".join((rank_folder / name).read_text(errors="replace") for name in ("stdout.log", "stderr.log"))
+    return re.sub(r"(?m)^\[rank\d+\]: ?", "", text).replace(f"{script_folder}{os.sep}", "")
