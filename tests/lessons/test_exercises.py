@@ -229,6 +229,21 @@ NEAR_MISSES = [
         ["the weights are right", ".data"],
         [],
     ),
+    (starter_with("10.3", ".requires_grad_(True)", ""), ["Only the heads learn"], []),
+    (starter_with("10.3", ", find_unused_parameters=True", ""), ["finished reduction"], []),
+    (
+        solution_with(
+            "10.3",
+            "checkpoint(self.parts.adapter, hidden, use_reentrant=False)",
+            "self.parts.adapter(hidden)",
+        ),
+        ["Only 0 of the 4 calls were checkpointed"],
+        [],
+    ),
+    (solution_with("11.3", "abs().mean()", "abs().mean().detach()"), ["sparsity term trains nothing"], []),
+    (solution_with("11.3", "optimizer.zero_grad()", "pass"), ["earlier gradients"], ["sparsity"]),
+    (solution_with("11.3", "loss.item()", "loss"), ["still has its graph"], []),
+    (solution_with("12.3", "set_epoch(epoch)", "set_epoch(0)"), ["same batches as the first"], []),
 ]
 SLIPS = [
     (

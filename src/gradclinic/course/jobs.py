@@ -2,21 +2,24 @@
 
 import contextlib
 import functools
-import linecache
 import os
 import re
 import subprocess
 import sys
 import tempfile
+import traceback
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from subprocess import PIPE
+from subprocess import PIPE, STDOUT
+
+import torch.distributed as dist
 
 from gradclinic import as_main
 from gradclinic.explain import Report
 from gradclinic.explain.group.logs import proves_hang
-from gradclinic.ranks import launch
+from gradclinic.ranks import launch, link
 from gradclinic.script import recorded, report_of
 
 __all__ = ["Logs", "Script", "example"]
@@ -27,10 +30,10 @@ _PATIENCE = 120  # seconds
 
 @dataclass(frozen=True, repr=False)
 class Logs:
-    """What each rank of a torchrun job printed."""
+    """What each rank of a job printed."""
 
-    status: int
     ranks: tuple[str, ...]
+    launcher: str = ""  # what torchrun itself printed
 
     def __repr__(self) -> str:
         return "\n".join(f"rank {rank}:\n{log.rstrip()}" for rank, log in enumerate(self.ranks))
@@ -41,7 +44,7 @@ class Logs:
         if by_rank:
             lines = [f"rank {rank}: {text}" for rank, texts in enumerate(found) for text in texts]
         else:  # torchrun stops the others when one rank fails, so their logs may break off
-            lines = [f"torchrun's exit status was {self.status}. From a rank's log:", *max(found, key=len)]
+            lines = ["From a rank's log:", *max(found, key=len)]
         print("\n".join(lines))
 
 
@@ -71,23 +74,28 @@ class Script:
             raise ValueError(f"{piece!r} must stand in the script once, and stands there {count} times")
         return self.text.partition(piece)[0].count("\n")
 
-    def torchrun(self, **variables: str) -> Logs:
-        """Run `torchrun --standalone --nproc-per-node 2 train.py`, with these environment variables."""
+    def torchrun(self) -> Logs:
+        """Run `torchrun --standalone --nproc-per-node 2 train.py`, with a log for each rank."""
         options = ["--standalone", "--nproc-per-node", "2", "--log-dir", "logs", "--redirects", "3"]
         command = [sys.executable, "-m", "torch.distributed.run", *options, _NAME]
+        link.shut_down()  # torchrun's three processes do not fit in 1 GB beside our own fork server
         with self._saved() as folder:
-            environment = os.environ | variables
-            with subprocess.Popen(
-                command, cwd=folder, env=environment, stdout=PIPE, stderr=PIPE, text=True
-            ) as job:
+            with subprocess.Popen(command, cwd=folder, stdout=PIPE, stderr=STDOUT, text=True) as job:
                 try:
-                    _, complaint = job.communicate(timeout=_PATIENCE)
+                    printed, _ = job.communicate(timeout=_PATIENCE)
                 finally:
                     job.terminate()  # torchrun then stops its ranks, as it would not if it were killed
-            logs = [_log_in(each, folder) for each in sorted(folder.glob("logs/*/attempt_0/*"))]
+            folders = sorted(folder.glob("logs/*/attempt_0/*"))
+            logs = tuple(_read([each / "stdout.log", each / "stderr.log"], folder) for each in folders)
         if not logs:
-            raise RuntimeError(f"torchrun started no rank:\n{complaint}")
-        return Logs(job.returncode, tuple(logs))
+            raise RuntimeError(f"torchrun started no rank:\n{printed}")
+        return Logs(logs, printed)
+
+    def run(self, **variables: str) -> Logs:
+        """Run it on two ranks that this kernel starts, which is quicker, with these environment variables."""
+        with self._saved() as folder:
+            launch(functools.partial(_run_logged, folder, variables), 2, _PATIENCE, "gloo", join_group=False)
+            return Logs(tuple(_read([log], folder) for log in sorted(folder.glob("*.log"))))
 
     def explain(self) -> Report:
         """The report of `gradclinic explain --ranks 2 train.py`, from ranks that this kernel starts."""
@@ -96,9 +104,7 @@ class Script:
             run = launch(
                 script, 2, _PATIENCE, "gloo", join_group=False, on_output=lambda _: None, give_up=proves_hang
             )
-            report = report_of(run).relative_to(folder)
-            linecache.cache.pop(str(folder / _NAME), None)
-        return report
+            return report_of(run).relative_to(folder)
 
     @contextlib.contextmanager
     def _saved(self) -> Iterator[Path]:
@@ -118,6 +124,20 @@ def _run_in(folder: Path, rank: int) -> None:
     as_main.run(_NAME, ())
 
 
-def _log_in(rank_folder: Path, script_folder: Path) -> str:
-    text = "".join((rank_folder / name).read_text(errors="replace") for name in ("stdout.log", "stderr.log"))
+def _run_logged(folder: Path, variables: dict[str, str], rank: int) -> None:
+    os.environ.update(variables)
+    dist.set_debug_level_from_env()  # torch read that one as it was imported, before this rank was forked
+    with open(folder / f"{rank}.log", "w", buffering=1) as log:
+        sys.stdout = sys.stderr = log
+        warnings.showwarning = lambda message, *_: print(message)
+        try:
+            _run_in(folder, rank)
+        except Exception:
+            traceback.print_exc()
+        finally:
+            sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+
+
+def _read(files: list[Path], script_folder: Path) -> str:
+    text = "".join(file.read_text(errors="replace") for file in files)
     return re.sub(r"(?m)^\[rank\d+\]: ?", "", text).replace(f"{script_folder}{os.sep}", "")

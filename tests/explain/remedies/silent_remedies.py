@@ -83,6 +83,20 @@ def no_step(way):
     return net
 
 
+@applies(move=NEVER.CLEAR_EARLIER)
+def cleared_before_the_step(way):
+    net = Net()
+    optimizer = sgd(net)
+    for x, y in batches():
+        if way:
+            optimizer.zero_grad()
+        F.mse_loss(net(x), y).backward()
+        if not way:
+            optimizer.zero_grad()
+        optimizer.step()
+    return net
+
+
 @applies(attach=(_cuts.Fix.KEEP_ATTACHED, cut_loss_term.Fix.NO_NEW_LEAF))
 def a_new_leaf(way):
     net = Net()

@@ -53,6 +53,7 @@ class Fix(StrEnum):
     UNFREEZE_HELD = (
         "What it holds now is frozen: leave `requires_grad` on for that, if it should be trained too."
     )
+    CLEAR_EARLIER = "Move this `zero_grad()` above the backward."
     CALL_STEP = "Call this optimizer's `step()` after each backward."
 
 
@@ -85,6 +86,8 @@ class NeverTrained(Rule):
         self._trained_models: set[int] = set()
         self._backward_calls = 0
         self._watch_until = 0
+        self._cleared: Site | None = None  # since the latest backward
+        self._cleared_before_step: dict[Trainer, Site | None] = {}
 
     def after_cut(self, cut: Cut, call: Call) -> None:
         if self._blockers.suspects:
@@ -94,9 +97,13 @@ class NeverTrained(Rule):
         if self._blockers.suspects:
             self._blockers.after_call(call)
 
+    def after_zero_grad(self, parameters: list[Tensor], site: Site | None) -> None:
+        self._cleared = site
+
     def after_step(self, step: Step) -> None:
         trainer = self.recorder.steps.optimizers.get(step.optimizer)
         if trainer and _is_due(trainer.steps):
+            self._cleared_before_step[trainer] = None if trainer.has_had_gradients else self._cleared
             idle = [
                 each for each in parameters_of(step.optimizer) if each.requires_grad and each.grad is None
             ]
@@ -109,7 +116,7 @@ class NeverTrained(Rule):
             self._blockers.before_backward(backward)
         if backward.run.nested or not backward.run.accumulates:
             return
-        self._backward_calls += 1
+        self._backward_calls, self._cleared = self._backward_calls + 1, None
         if self._backward_calls >= self._watch_until:
             self._blockers.watch(())
         if self._backward_calls > 1 and _is_due(self._backward_calls) and self.recorder.steps.optimizers:
@@ -196,17 +203,21 @@ class NeverTrained(Rule):
             reason, _cuts.fix(cut), spans + span("related", holder.built, "this optimizer holds them")
         )
 
+    def _without_step(self, life: Life, holder: Trainer) -> Verdict | None:
+        cleared = self._cleared_before_step.get(holder)
+        if cleared and not holder.has_had_gradients:
+            reason = "the gradients are cleared before the step can use them"
+            return Verdict(reason, Fix.CLEAR_EARLIER, span("cause", cleared, "cleared here"))
+        if holder.steps or holder.built_at < self.began or self.recorder.lives.has_scaler or life.was_read:
+            return None
+        return Verdict(
+            "the optimizer never stepped", Fix.CALL_STEP, span("cause", holder.built, "built here")
+        )
+
     def _without_update(self, suspect: Suspect) -> Verdict | None:
         life, home = suspect.life, suspect.home
         if suspect.holder:
-            is_forgotten = not suspect.holder.steps and suspect.holder.built_at > self.began
-            if not is_forgotten or self.recorder.lives.has_scaler or life.was_read:
-                return None
-            return Verdict(
-                "the optimizer never stepped",
-                Fix.CALL_STEP,
-                span("cause", suspect.holder.built, "built here"),
-            )
+            return self._without_step(life, suspect.holder)
         trainers = [each for each in self.recorder.steps.trainers if each.steps]
         if not trainers or sum(each.steps for each in trainers) < _ENOUGH:
             return None
