@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import prune
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
@@ -329,6 +330,38 @@ def test_ddp_searches_containers_and_can_be_told_to_ignore_parameters():
 
 
 # Ranks.
+
+
+def test_a_loaders_iterator_takes_its_indices_from_the_loaders_sampler():
+    loader = torch.utils.data.DataLoader(range(4), batch_size=2)
+    iterator = iter(loader)
+    assert _torch.index_sampler(iterator) is _torch.index_sampler(loader)
+    assert getattr(*_torch.NEXT_INDICES)(iterator) == [0, 1]
+    assert getattr(*_torch.NEXT_BATCH)(iterator).tolist() == [2, 3]
+
+
+def test_the_kernels_that_zero_and_unscale_gradients():
+    assert hasattr(torch, _torch.ZERO_MANY) and hasattr(torch, _torch.UNSCALE)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_hooks_that_compute_a_weight_anew_are_found():
+    assert _torch.recomputed_attributes(nn.utils.weight_norm(nn.Linear(2, 2))) == {"weight": "weight_norm"}
+    assert _torch.recomputed_attributes(nn.utils.spectral_norm(nn.Linear(2, 2))) == {
+        "weight": "spectral_norm"
+    }
+    assert _torch.recomputed_attributes(prune.identity(nn.Linear(2, 2), "bias")) == {"bias": "prune"}
+
+
+def test_a_group_is_found_by_its_name_and_its_ranks_met_in_one_place():
+    def look(rank):
+        assert _torch.group_named(dist.group.WORLD.group_name) is dist.group.WORLD
+        return _torch.meeting_place(dist.group.WORLD)
+
+    first, second = run_ranks(look, backend="gloo")
+    assert first == second != ""
+    assert hasattr(*_torch.SET_DEFAULT_GROUP)
+    assert all(callable(getattr(op, _torch.KERNEL)) for op in _torch.functional_collectives())
 
 
 def test_a_rank_needs_no_slow_import_for_its_first_training_step():

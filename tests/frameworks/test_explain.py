@@ -40,6 +40,7 @@ FAULTS = [
     ([*TWO, WRAPPER, "accelerate", "unused"], "unused_parameters", {"fix": "DistributedDataParallelKwargs"}),
     ([*TWO, WRAPPER, "accelerate", "bypass"], "rank_divergence", {"fix": "`accelerator.prepare` returned"}),
     ([*TWO, WRAPPER, "accelerate", "attribute"], "wrapper_attribute", {"fix": "unwrap_model(model).head"}),
+    ([*TWO, WRAPPER, "accelerate", "gather"], "collective_mismatch", {"fix": "`gather` makes a collective"}),
     ([WRAPPER, "fabric", "unused"], "unused_parameters", {"fix": "strategy=DDPStrategy("}),
     ([WRAPPER, "fabric", "bypass"], "rank_divergence", {"fix": "`fabric.setup` returned"}),
     (

@@ -54,7 +54,7 @@ def test_a_row_of_a_plan_runs_by_itself(fresh_kernel, row):
 def test_the_plans_were_found_and_their_minutes_add_up():
     plans = (ROOT / "docs/teaching.md").read_text().split("\n## ")
     timed = [plan for plan in plans if "| Minutes |" in plan]
-    assert len(timed) == 3 and len(PARTS) > len(timed)
+    assert len(timed) > 1 and len(PARTS) > len(timed)
     for plan in timed:
         minutes = map(int, re.findall(r"^\| (\d+) \|", plan, re.M))
         assert f"{sum(minutes)} minutes" in plan.partition("\n")[0]

@@ -33,6 +33,9 @@ else:
 if fault == "attribute":
     print((runner.unwrap_model(model) if fix else model).head)  # attribute
 
+if fault == "gather" and (fix or runner.is_main_process):  # gather
+    runner.gather(torch.ones(1))  # gather
+
 for _ in range(4):
     for x in loader:
         optimizer.zero_grad()
