@@ -60,6 +60,7 @@ FAULTS = [
     ),
     ([*TWO, SUBCLASS, "twice"], "ready_twice", {"fix": "ddp_find_unused_parameters=False"}),
     ([*TWO, SUBCLASS, "static"], "unused_parameters", {"fix": "drop `ddp_static_graph=True`"}),
+    ([TRAINER, "merged"], "no_grad_path", {"fix": "add a new adapter"}),
     ([TRAINER, "loaded"], "no_grad_path", {"fix": "is_trainable=True"}),
     ([TRAINER, "inference"], "no_grad_path", {"fix": "inference_mode=False"}),
 ]

@@ -73,6 +73,7 @@ _ACCELERATE = {
 _PEFT = {
     Switch.UNFREEZE: Spelling(
         "load the adapter with `is_trainable=True`, or give a new one's config `inference_mode=False`. "
+        "After `merge_and_unload`, add a new adapter. "
         "`requires_grad_(True)` on the model would unfreeze its base too"
     ),
 }
@@ -107,6 +108,9 @@ def advise(switch: Switch, modules: Sequence[str], files: Iterable[str] = ()) ->
         return Advice(switch.value)
     files = list(files)
     found = [(words, source.lines_that_spell(keywords, files)) for words, keywords in spellings]
+    # A line such as `enable(kwargs=...)` spells two of them. It belongs to the inner framework's.
+    owners = {site: words for words, lines in found for site, _ in lines}
+    found = [(words, [each for each in lines if owners[each[0]] == words]) for words, lines in found]
     spelled = [words.format(lines[0][1]) for words, lines in found if lines]
     if not spelled:
         return Advice(spellings[0].words.format(*spellings[0].keywords))

@@ -19,7 +19,7 @@ _ABOUT_RANKS = re.compile(r"rank|is_ma(in|ster)|main_process|(global|process)_ze
 
 class Gate(Enum):
     BRANCH = auto()  # an `if` around the line
-    SKIP = auto()  # an earlier `if` that ends in `continue`, `break` or `return`
+    SKIP = auto()  # an earlier `if` that ends in `continue` or `return`, or any that leaves the line's loop
     LOOP = auto()
 
 
@@ -56,9 +56,22 @@ def _guards_of(site: Site) -> Iterator[Guard]:
         if isinstance(owner, ast.If) and "__name__" not in ast.unparse(owner.test):
             yield guard(Gate.BRANCH, owner, owner.test, block)
         elif isinstance(owner, _LOOPS):
+            for conditions in _ways_out(block, ()):
+                yield guard(Gate.SKIP, conditions[-1], ast.Tuple([each.test for each in conditions]), block)
             yield guard(Gate.LOOP, owner, owner.iter if isinstance(owner, ast.For) else owner.test, block)
         elif isinstance(owner, _FUNCTIONS):
             return
+
+
+def _ways_out(block: list[ast.stmt], conditions: tuple[ast.If, ...]) -> Iterator[tuple[ast.If, ...]]:
+    """For each `break` or `return` in a loop's body, the conditions that it stands under."""
+    for statement in block:
+        if isinstance(statement, ast.Break | ast.Return) and conditions:
+            yield conditions
+        elif isinstance(statement, ast.If):
+            yield from _ways_out(statement.body + statement.orelse, (*conditions, statement))
+        elif isinstance(statement, ast.With | ast.Try):
+            yield from _ways_out(statement.body, conditions)
 
 
 def lines_that_spell(words: Sequence[str], files: Iterable[str]) -> list[tuple[Site, str]]:

@@ -197,3 +197,14 @@ def a_sharded_model_run_on_one_rank(rank):
     if rank == 0:  # cause
         model(_batch())  # cause
     dist.barrier()
+
+
+def early_stopping_on_each_ranks_own_loss(rank):
+    """stop together"""
+    model, losses = DDP(_mlp()), iter([2, 1 + 2 * rank, 0])
+    for _ in range(3):
+        for _ in range(2):
+            model(_batch()).sum().backward()  # cause
+        if next(losses) > 2:  # cause
+            break
+    dist.barrier()

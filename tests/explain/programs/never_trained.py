@@ -93,6 +93,13 @@ def unfrozen_but_not_handed_over():
     _fit(optimizer, lambda x: head(body(x)).sum(), 4)
 
 
+def a_checkpoint_loaded_at_the_end_hides_nothing():
+    body, head = _mlp(4, 4), nn.Linear(4, 1)
+    optimizer = torch.optim.Adam(head.parameters())  # cause
+    _fit(optimizer, lambda x: head(body(x)).sum())
+    body.load_state_dict(copy.deepcopy(body.state_dict()))
+
+
 def layer_made_in_forward():
     """Build the layer once"""
 

@@ -232,6 +232,17 @@ def uneven_batches(way):
         return fit(model, data=batches(40 if way == "equal" else 40 + rank()))
 
 
+@applies(equal=MISMATCH.OR_BATCHES)
+def uneven_batches_and_an_innocent_break(way):
+    model, count = DDP(Net()), 40 if way else 40 + rank()
+    optimizer = sgd(model)
+    for index, (x, y) in enumerate(batches(count)):
+        step(optimizer, F.mse_loss(model(x), y))
+        if index == 100:
+            break
+    return model.module
+
+
 @applies(together=MISMATCH.DECIDE_TOGETHER)
 def a_batch_skipped_by_one_rank(way):
     model = DDP(Net())

@@ -23,6 +23,10 @@ elif fault == "loaded":
         "first", save_embedding_layers=False
     )
     model = PeftModel.from_pretrained(model, "first", is_trainable=bool(fix))  # loaded
+elif fault == "merged":
+    model = get_peft_model(model, LoraConfig(r=4))  # merged
+    model = model.merge_and_unload()
+    model = get_peft_model(model, LoraConfig(r=4)) if fix else model
 else:
     adapter = LoraConfig(r=4, inference_mode=fault == "inference" and not fix)
     model = get_peft_model(model, adapter)  # inference

@@ -177,7 +177,8 @@ class Cuts(Listener):
             self._mark(call.outputs[0], (Cut(Reason.GRADIENT, self._thread.last_backward),))
         elif call.effect is Effect.SET_DATA:
             tensor, values = call.args
-            detaches = values.requires_grad and not tensor.requires_grad
+            is_own = is_users(call.frame.f_code.co_filename)  # a library that merges weights means no graph
+            detaches = values.requires_grad and not tensor.requires_grad and is_own
             self._mark(tensor, (Cut(Reason.DETACHED, call.op.site, call.name),) if detaches else self._moving)
 
     def _cuts_after(self, call: Call) -> tuple[Cut, ...]:

@@ -96,6 +96,7 @@ class Reducer:
     armed: Op | None = None  # the forward that it is waiting to average the gradients of
     started: bool = False  # a backward has reached it since
     started_at: Site | None = None
+    started_tick: int = 0
     marks: dict[int, list[Mark]] = field(default_factory=dict)
     arrived: set[int] = field(default_factory=set)  # marked as unused, or by a pass that has ended
     idle: set[int] = field(default_factory=set)  # a static graph does without these
@@ -139,7 +140,9 @@ class Reducer:
             return None
         uses = [self.last_use[key] for key in missing if key in self.last_use]
         last = max(uses, key=lambda use: use.tick, default=None)
-        if last is not None and last.tick < self.armed.tick:
+        if last is not None and (
+            last.tick < self.armed.tick or (self.started and last.tick > self.started_tick)
+        ):
             last = None
         return Shortfall(
             names=tuple(self.names[key] for key in missing),
@@ -266,6 +269,7 @@ class Ddp(Listener):
         for reducer, reached in self._reached(backward):
             if not reducer.started:
                 reducer.started, reducer.started_at = True, self._recorder.passes.site
+                reducer.started_tick = next_tick()
                 self._recorder.collectives.note_for_ddp(
                     reducer.group(), DdpTask.AVERAGE, len(reducer.names), reducer.started_at
                 )

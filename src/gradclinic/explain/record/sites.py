@@ -1,6 +1,7 @@
 """Find the line of the user's that is running, or that raised."""
 
 import os
+import sys
 import threading
 import traceback
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from gradclinic._frames import OWN_FOLDER, is_users
 
 # The frames beyond these files' are those that started the user's program, and no part of it.
 _RUNNERS = {os.path.join(OWN_FOLDER, name) for name in ("as_main.py", "as_notebook.py")}
+
+_NO_LIBRARIES = {"gradclinic", "__main__", *sys.stdlib_module_names}
 
 # For each thread that waits for a backward to end, the frame in which it waits.
 waiting_in_backward: dict[int, FrameType] = {}
@@ -48,6 +51,7 @@ class Route(NamedTuple):
     entry_module: str = ""
     modules: tuple[str, ...] = ()  # all on the stack, outermost first, to two levels: `lightning.pytorch`
     asker: str = ""  # the innermost function of a library other than torch
+    lines: tuple[int, ...] = ()  # of such libraries' frames, which tell one way through them from another
 
 
 def owning_thread() -> int:
@@ -105,20 +109,23 @@ def stack(frame: FrameType) -> tuple[Site, ...]:
 def route(frame: FrameType) -> Route:
     entry = entry_module = asker = ""
     modules: dict[str, None] = {}
+    lines = []
     under_users_line = True
     for each in outward(frame):
         code = each.f_code
         if is_users(code.co_filename):
             under_users_line = False
-        elif not code.co_filename.startswith(OWN_FOLDER):
-            module = each.f_globals.get("__name__", "")
+        elif code.co_filename in _RUNNERS:
+            break
+        elif (module := each.f_globals.get("__name__", "")).partition(".")[0] not in _NO_LIBRARIES:
             modules[".".join(module.split(".")[:2])] = None
-            if not asker and not module.startswith("torch."):
-                asker = code.co_name
+            if not module.startswith("torch."):
+                asker = asker or code.co_name
+                lines.append(each.f_lineno)
             # Decorators and private helpers are not what the user wrote.
             if under_users_line and "<" not in code.co_qualname and not code.co_name.startswith("_"):
                 entry, entry_module = code.co_name, module
-    return Route(entry, entry_module, tuple(modules)[::-1], asker)
+    return Route(entry, entry_module, tuple(modules)[::-1], asker, tuple(lines))
 
 
 def here(frame: FrameType) -> Site | None:

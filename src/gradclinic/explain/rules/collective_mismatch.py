@@ -42,6 +42,7 @@ class Fix(StrEnum):
     AVERAGE_ALIKE = (
         "Have DDP average the same backward calls on every rank: one rank ran this without averaging."
     )
+    OR_BATCHES = "If they do decide alike, give every rank the same number of batches."
     JOIN = "Or loop inside `with model.join():`."
     SHARE_LOSS = (
         "The optimizer calls its closure as often as the loss demands. Have the closure return the loss "
@@ -96,11 +97,8 @@ class CollectiveMismatch(Rule):
         sides.sort(key=lambda side: len(side.ranks))  # the odd one out first
         odd = sides[0].entry
 
-        if (
-            len(sides) > 1
-            and len({(s.entry.name, s.entry.site, s.entry.group) for s in sides}) == 1
-            and not _forks(sides, group)
-        ):
+        ways = {(s.entry.name, s.entry.site, s.entry.group, s.entry.how.route) for s in sides}
+        if len(sides) > 1 and len(ways) == 1 and not _forks(sides, group):
             message = f"the ranks ran {odd.name} with different sizes or sources"
             spans = span("cause", odd.site, "the ranks disagree on its size or source")
             fix: str = Fix.SAME_MODEL if odd.task else Fix.SAME_SIZES
@@ -131,7 +129,13 @@ def _causes_and_fix(sides: list[Side], group: Group) -> tuple[Spans, str]:
         label = (
             "the ranks go round this unequally often" if guard.gate is Gate.LOOP else "the ranks part here"
         )
-        return span("cause", guard.site, label) + _ran(side, guard.guarded), _remedy(side, guard, group)
+        fix = _remedy(side, guard, group)
+        has_left_a_loop = any(each is side and other.gate is Gate.LOOP for each, other in forks)
+        if fix == Fix.DECIDE_TOGETHER and has_left_a_loop and not guard.is_about_ranks:
+            fix += f" {Fix.OR_BATCHES}"
+        return span("cause", guard.site, label) + _ran(side, guard.guarded), fix
+    if len({side.entry.how.stack for side in sides}) < len(sides) and sides[0].entry.how.route.asker:
+        return (), Fix.DECIDE_TOGETHER  # they parted inside a framework's loop, as by one rank's callback
     # The records cannot tell one rank's extra call from another's missing one.
     spans = tuple(each for side in sides for each in _ran(side, side.entry.site))
     if len(sides) == 1 and (site := sides[0].entry.site):
@@ -211,7 +215,8 @@ def _remedy(side: Side, guard: Guard | None, group: Group) -> str:
         ran_out = guard is None or guard.gate is Gate.LOOP
         fix = Fix.SAME_BATCHES if ran_out else Fix.DECIDE_TOGETHER
         return f"{fix} {Fix.JOIN}" if ran_out and _can_join(side, group) else fix
-    if route.asker == frameworks.REDUCES_LOGGED_VALUES and guard and guard.guarded not in entry.how.stack:
+    logs = advise(Switch.REDUCE_EVERYWHERE, route.modules, entry.how.files).lines
+    if route.asker == frameworks.REDUCES_LOGGED_VALUES and guard and any(map(guard.covers, logs)):
         return sentence(advise(Switch.REDUCE_EVERYWHERE, route.modules).words)
     if guard.gate is Gate.LOOP if guard else is_routine:
         return Fix.EQUALLY_OFTEN.format(entry.name)
