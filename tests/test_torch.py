@@ -154,7 +154,7 @@ def test_the_process_group_has_a_method_for_each_collective():
 def test_a_modules_call_is_a_frame_that_knows_the_module():
     class Probe(nn.Module):
         def forward(self):
-            return sys._getframe(1).f_code, sys._getframe(1).f_locals["self"]
+            return sys._getframe(2).f_code, sys._getframe(1).f_locals["self"]
 
     probe = Probe()
     assert probe() == (_torch.MODULE_CALL, probe)

@@ -199,7 +199,7 @@ def meeting_place(group: Any) -> str:
 
 # explain: calls into torch.
 
-MODULE_CALL = nn.Module._call_impl.__code__
+MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 SET_GRAD_ENABLED = "_set_grad_enabled"
 PROFILER_CALLS = ("_record_function_enter_new", "_record_function_exit")
 # These kernels write to the parameters and leave their versions as they were.

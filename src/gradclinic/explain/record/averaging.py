@@ -111,8 +111,6 @@ class Averaging(Listener):
     # Gradients.
 
     def before_backward(self, backward: Backward) -> None:
-        if not self._recorder.ddp.count:
-            return
         self._exchanged = 0
         reducers = [reducer for reducer in self._recorder.ddp.reducers.values() if reducer.has_peers]
         leaves = [(leaf, node) for leaf, node in backward.leaves if isinstance(leaf, nn.Parameter)]

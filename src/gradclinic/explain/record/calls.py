@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _ATTENTION_MODULES = (torch.nn.MultiheadAttention.__module__, torch.nn.TransformerEncoder.__module__)
 # Looked up once, because every op is compared with them and an enum's members are slow to reach.
 _UNRECORDED, _PLAIN_OP, _GET_DATA = Effect.NONE, Effect.COMPUTE, Effect.GET_DATA
+_GET_GRAD = Effect.GET_GRAD
 
 
 class Calls(TorchFunctionMode):
@@ -90,6 +91,8 @@ class Calls(TorchFunctionMode):
             recorder.tell(Listener.after_change, call)
         elif call.effect is _GET_DATA:
             recorder.saved.note_alias(outputs[0])
+        elif call.effect is _GET_GRAD:
+            recorder.lives.note_read(call.args[0])
         recorder.tell(Listener.after_call, call)
 
     def _begin_op(self, name: str, effect: Effect, args: Any, kwargs: Any, frame: FrameType) -> Call:

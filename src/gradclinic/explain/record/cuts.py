@@ -157,6 +157,8 @@ class Cuts(Listener):
     # Calls.
 
     def after_call(self, call: Call) -> None:
+        if call.nodes and len(call.outputs) == 1:
+            return  # its one result has a graph
         if call.effect in _SPECIAL:
             self._after_special_call(call)
             return

@@ -120,8 +120,9 @@ class Lives(Listener):
                 if life.used_by and life.sources and life.sources[-1] is life.used_source:
                     life.sources, life.used_by = [], None
 
-    def after_call(self, call: Call) -> None:
-        if call.effect is _GET_GRAD and (life := self.find(call.args[0])):
+    def note_read(self, tensor: Tensor) -> None:
+        """The user's code has asked for this tensor's `.grad`."""
+        if life := self.find(tensor):
             life.is_read = life.was_read = True
 
     # Updates.
@@ -193,6 +194,3 @@ class Lives(Listener):
 def _are_equal(first: Tensor, second: Tensor) -> bool:
     old, new = values_of(first), values_of(second)
     return old is not None and new is not None and old.equal(new.to(old))
-
-
-_GET_GRAD = Effect.GET_GRAD  # looked up once, because every op is compared with it

@@ -95,14 +95,13 @@ class Loaders(Listener):
         for tensor in _tensors_of(batch):
             if len(lap.fed) < 2 and (storage := memory.storage_of(tensor)) is not None:
                 self._from_batch[storage] = {(lap, lap.batches)}
+                self._recorder.set_idle(self, False)
             if lap.batches <= 2 and self._recorder.send and (values := memory.values_of(tensor)) is not None:
                 lap.values.append(
                     memory.norm(values if values.is_complex() else values.double().flatten().cumsum(0))
                 )
 
     def after_call(self, call: Call) -> None:
-        if not self._from_batch:
-            return
         known = [self._from_batch.get(memory.storage_of(tensor)) for tensor in call.inputs]
         batches = {batch for each in known if each for batch in each if len(batch[0].fed) < 2}
         if batches and call.nodes and len(self._entries) < 4096:
@@ -113,7 +112,7 @@ class Loaders(Listener):
                     self._from_batch[storage] = batches
 
     def before_backward(self, backward: Backward) -> None:
-        if not (self._entries and backward.run.accumulates):
+        if not backward.run.accumulates:
             return
         for origin in backward.nodes.values():
             for lap, number in self._entries.get(origin.op, ()) if origin.op else ():
@@ -126,6 +125,7 @@ class Loaders(Listener):
             for storage, batches in self._from_batch.items():
                 if all(len(lap.fed) >= 2 or lap.batches >= _BATCHES for lap, _ in batches):
                     self._from_batch.discard(storage)
+            self._recorder.set_idle(self, not self._from_batch)
 
 
 def _samplers(loader: Any) -> list[Any]:

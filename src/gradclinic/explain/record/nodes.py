@@ -73,8 +73,12 @@ class Nodes:
         edges: list[tuple[Any, int]] = [(output.grad_fn, 0) for output in call.outputs]
         while edges:
             node = edges.pop()[0]
-            if node is not None and first <= _torch.creation_order(node) < end and _KEY not in node.metadata:
-                node.metadata[_KEY] = origin = self._new_origin(node, op, call.packed, call)
+            if (
+                node is not None
+                and first <= _torch.creation_order(node) < end
+                and _KEY not in (entries := node.metadata)
+            ):
+                entries[_KEY] = origin = self._new_origin(node, op, call.packed, call)
                 nodes.append(node)
                 if len(nodes) == count:
                     return

@@ -60,6 +60,9 @@ class Recorder:
         self.follows_processes = False  # those that the program starts have recorders too
         self._blocks: Counter[int] = Counter()  # how many each thread has open
         self._listeners: dict[Listener, _Seat] = {}
+        self._idle: set[tuple[Listener, Any]] = (
+            set()
+        )  # with the event that each does without, or None for all
         # The methods to call for each event: on a thread that has a block open, and on any other.
         self._handlers_by_thread: dict[int | None, Handlers] = {}
         self._handlers: Handlers = {}
@@ -95,6 +98,7 @@ class Recorder:
             self.loaders,
         ):
             self._listeners[part] = _Seat(None, self.note_own_fault)
+        self._idle = {(part, None) for part in (self.ddp, self.averaging, self.histories, self.loaders)}
         self._index_listeners()
 
     # Starting and stopping.
@@ -158,14 +162,24 @@ class Recorder:
     def stop_listening(self, listener: Listener) -> None:
         with self._lock:
             self._listeners.pop(listener, None)
+            self._idle = {idle for idle in self._idle if idle[0] is not listener}
             self._index_listeners()
 
+    def set_idle(self, listener: Listener, is_idle: bool, event: Any = None) -> None:
+        """Spare a listener one event, or all, for a time. Even a call that returns at once costs every op."""
+        if ((listener, event) in self._idle) != is_idle:
+            with self._lock:
+                self._idle ^= {(listener, event)}
+                self._index_listeners()
+
     def _index_listeners(self) -> None:
-        seats = self._listeners
-        self._handlers = _handlers_of(list(seats))
+        seats = {each: seat for each, seat in self._listeners.items() if (each, None) not in self._idle}
+        self._handlers = _handlers_of(list(seats), self._idle)
         threads = {seat.thread for seat in seats.values() if seat.thread is not None}
         self._handlers_by_thread = {
-            thread: _handlers_of([each for each, seat in seats.items() if seat.thread in (None, thread)])
+            thread: _handlers_of(
+                [each for each, seat in seats.items() if seat.thread in (None, thread)], self._idle
+            )
             for thread in threads
             if len(threads) > 1
         }
@@ -212,13 +226,13 @@ class Recorder:
         self.note(f"the recorder missed something, by a fault of its own ({type(fault).__name__}).")
 
 
-def _handlers_of(listeners: list[Listener]) -> Handlers:
+def _handlers_of(listeners: list[Listener], idle: set[tuple[Listener, Any]]) -> Handlers:
     """For each event, the methods with which these listeners override it."""
     return {
         event: [
             getattr(each, event.__name__)
             for each in listeners
-            if getattr(type(each), event.__name__) is not event
+            if getattr(type(each), event.__name__) is not event and (each, event) not in idle
         ]
         for event in _EVENTS
     }

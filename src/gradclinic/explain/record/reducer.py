@@ -205,6 +205,8 @@ class Ddp(Listener):
             built=built,
         )
         self.count += 1
+        for part in (self, self._recorder.averaging, self._recorder.histories):
+            self._recorder.set_idle(part, False)
         self._recorder.histories.add(ddp.module, reducer)
 
     # Forward.
@@ -258,7 +260,7 @@ class Ddp(Listener):
                 _arm(reducer, reducer.running, outputs)
 
     def after_call(self, call: Call) -> None:
-        if self.count and call.nodes:
+        if call.nodes:
             for reducer in self.reducers.values():
                 for key in reducer.names.keys() & map(id, call.inputs):
                     reducer.last_use[key] = call.op
@@ -277,8 +279,6 @@ class Ddp(Listener):
                 reducer.marks.setdefault(key, []).append(Mark(backward.run, tuple(backward.uses_of(node))))
 
     def after_backward(self, backward: Backward) -> None:
-        if not self.count:
-            return
         for reducer, reached in self._reached(backward):
             reducer.arrived.update(reached)
             # The reduction ends with the pass that brings the last gradient, even a checkpoint's nested one.
@@ -290,7 +290,7 @@ class Ddp(Listener):
 
     def _reached(self, backward: Backward) -> list[tuple[Reducer, dict[int, Any]]]:
         """Each armed reducer that this pass brings gradients to, with the nodes of those parameters."""
-        if not self.count or not backward.run.accumulates:
+        if not backward.run.accumulates:
             return []
         leaves = {id(leaf): node for leaf, node in backward.leaves}
         found = []

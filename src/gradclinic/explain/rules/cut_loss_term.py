@@ -65,8 +65,9 @@ class CutLossTerm(Rule):
     def before_backward(self, backward: Backward) -> None:
         if backward.run.nested or not backward.run.accumulates:
             return
-        cuts = [self._cut_behind(leaf) for leaf, _ in backward.leaves[:8]]
-        self._barren = (cuts[0], backward.run.op) if cuts and cuts[0] and all(cuts) else None
+        cuts = [self._cut_behind(leaf) for leaf, _ in backward.leaves if type(leaf) is Tensor]
+        is_barren = len(cuts) == len(backward.leaves) and all(cuts)
+        self._barren = (cuts[0], backward.run.op) if is_barren and cuts and cuts[0] else None
         if not (self.recorder.terms.constants or self._sightings or any(cuts)):
             return
         nodes = list(self.recorder.terms.sum_of(backward))

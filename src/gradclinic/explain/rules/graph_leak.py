@@ -32,7 +32,7 @@ from gradclinic import _torch
 from gradclinic.explain import source
 from gradclinic.explain.findings import Finding
 from gradclinic.explain.record import names, sites
-from gradclinic.explain.record.events import Backward, Call, Op, Step
+from gradclinic.explain.record.events import Backward, Call, Listener, Op, Step
 from gradclinic.explain.record.nodes import Origin, origin_of
 from gradclinic.explain.record.recorder import Recorder
 from gradclinic.explain.record.sites import Site
@@ -130,6 +130,7 @@ class GraphLeak(Rule):
         is_due = self._count < 2 * _ROUNDS or self._count % _WATCH_EVERY < 4 or len(self._rounds) > 2
         is_looking = self._leak is None or not self._leak.has_looked
         self._now = Round() if is_due and is_looking and not self._is_settled else None
+        self.recorder.set_idle(self, self._now is None, Listener.after_call)
         if self._now is None and self._leak is None:
             self._rounds = []
 

@@ -28,7 +28,7 @@ from gradclinic.explain import source
 from gradclinic.explain.findings import Finding
 from gradclinic.explain.record import sites
 from gradclinic.explain.record.cuts import Cut, Reason
-from gradclinic.explain.record.events import Backward, Call, Step
+from gradclinic.explain.record.events import Backward, Call, Listener, Step
 from gradclinic.explain.record.homes import Home, Homes
 from gradclinic.explain.record.lives import Life
 from gradclinic.explain.record.recorder import Recorder
@@ -88,14 +88,18 @@ class NeverTrained(Rule):
         self._watch_until = 0
         self._cleared: Site | None = None  # since the latest backward
         self._cleared_before_step: dict[Trainer, Site | None] = {}
+        self._watch(set())
+
+    def _watch(self, suspects: set[int]) -> None:
+        self._blockers.watch(suspects)
+        self.recorder.set_idle(self, not suspects, Listener.after_call)
 
     def after_cut(self, cut: Cut, call: Call) -> None:
         if self._blockers.suspects:
             self._blockers.after_cut(cut, call)
 
     def after_call(self, call: Call) -> None:
-        if self._blockers.suspects:
-            self._blockers.after_call(call)
+        self._blockers.after_call(call)
 
     def after_zero_grad(self, parameters: list[Tensor], site: Site | None) -> None:
         self._cleared = site
@@ -108,7 +112,7 @@ class NeverTrained(Rule):
                 each for each in parameters_of(step.optimizer) if each.requires_grad and each.grad is None
             ]
             lives = self._look_at(idle)
-            self._blockers.watch(self._blockers.suspects | {life.key for life in lives})
+            self._watch(self._blockers.suspects | {life.key for life in lives})
             self._watch_until = self._backward_calls + _ENOUGH
 
     def before_backward(self, backward: Backward) -> None:
@@ -117,8 +121,8 @@ class NeverTrained(Rule):
         if backward.run.nested or not backward.run.accumulates:
             return
         self._backward_calls, self._cleared = self._backward_calls + 1, None
-        if self._backward_calls >= self._watch_until:
-            self._blockers.watch(())
+        if self._backward_calls == self._watch_until:
+            self._watch(set())
         if self._backward_calls > 1 and _is_due(self._backward_calls) and self.recorder.steps.optimizers:
             lives = [(leaf, self.recorder.lives.find(leaf)) for leaf, _ in backward.leaves]
             # An input that requires grad is new in each step.
