@@ -88,11 +88,9 @@ class Session:
         answer = None if error is None else self._panel.explain(error)
         if answer:
             findings.append(answer)
-        later = []
-        for thread_error, its_answer in self._thread_errors.uncollected():
-            self.report.error = self.report.error or thread_error
-            later.append(its_answer)
-        for finding in later + self._panel.conclude(failed=isinstance(error, Exception)):
+        in_threads = self._thread_errors.uncollected()
+        self.report.error = self.report.error or next(iter(in_threads.values()), None)
+        for finding in [*in_threads, *self._panel.conclude(failed=isinstance(error, Exception))]:
             follows_from_error = answer and finding.accused == answer.accused != []
             if not follows_from_error and _causes(finding) not in map(_causes, findings):
                 findings.append(finding)

@@ -18,7 +18,7 @@ class ThreadErrors(Listener):
         if finding not in self._errors or self._errors[finding][0].collected:
             self._errors[finding] = task, Error(type(error).__name__, message_of(error))
 
-    def uncollected(self) -> list[tuple[Error, Finding]]:
+    def uncollected(self) -> dict[Finding, Error]:
         """Those that the program never asked for."""
         errors = list(self._errors.items())
-        return [(error, finding) for finding, (task, error) in errors if not task.collected]
+        return {finding: error for finding, (task, error) in errors if not task.collected}

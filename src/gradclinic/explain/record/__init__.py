@@ -15,5 +15,5 @@ attributes                  assignments that land on a replica or on a wrapper
 threads, tally              follow other threads; count what was watched
 sites, names, homes         the user's lines, the user's names for things, and the model that holds a tensor
 effects, memory, weak       what torch's functions do; a tensor's memory; maps that keep nothing alive
-detours                     keep the recorder's frames out of warnings and tracebacks
+detours, attention          keep the recorder out of warnings and tracebacks, and off a fast path
 """

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import sys
-import types
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
@@ -22,7 +20,6 @@ from gradclinic.explain.record.memory import tensors_in
 if TYPE_CHECKING:
     from gradclinic.explain.record.recorder import Recorder
 
-_ATTENTION_MODULES = (torch.nn.MultiheadAttention.__module__, torch.nn.TransformerEncoder.__module__)
 # Looked up once, because every op is compared with them and an enum's members are slow to reach.
 _UNRECORDED, _PLAIN_OP, _GET_DATA = Effect.NONE, Effect.COMPUTE, Effect.GET_DATA
 _GET_GRAD = Effect.GET_GRAD
@@ -125,33 +122,6 @@ class Calls(TorchFunctionMode):
         caller = sys._getframe(1)
         call = self._recorder.observe(self._begin_op, "Variable", Effect.FROM_VALUES, args, kwargs, caller)
         return self.run(make, args, kwargs, call)
-
-    def overrides_class(self) -> type:
-        """A class for the module `torch.overrides` under which the attention layers do not see this mode.
-
-        They ask `torch.overrides.has_torch_function`, and under any mode they leave their fused path for
-        inference and give other numbers. Everyone else, the compilers included, must get torch's function.
-        """
-        original = vars(torch.overrides)["has_torch_function"]
-
-        @_torch.hidden_from_compiler
-        def but_for_this_mode(arguments: Any) -> bool:
-            was_on = _torch.take_mode(self)
-            try:
-                return original(arguments)
-            finally:
-                if was_on:
-                    _torch.put_mode(self)
-
-        @_torch.hidden_from_compiler
-        def look_up(module: types.ModuleType) -> Any:
-            asker = sys._getframe(1).f_globals.get("__name__")
-            return but_for_this_mode if asker in _ATTENTION_MODULES else vars(module)["has_torch_function"]
-
-        def assign(module: types.ModuleType, value: Any) -> None:
-            vars(module)["has_torch_function"] = value
-
-        return type("module", (types.ModuleType,), {"has_torch_function": property(look_up, assign)})
 
 
 @_torch.hidden_from_compiler

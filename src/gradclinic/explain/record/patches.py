@@ -25,7 +25,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader
 
 from gradclinic import _torch
-from gradclinic.explain.record import detours
+from gradclinic.explain.record import attention, detours
 
 if TYPE_CHECKING:
     from gradclinic.explain.record.recorder import Recorder
@@ -99,7 +99,7 @@ class Patches:
         self._undo.enter_context(register_optimizer_step_post_hook(recorder.steps.post_hook))
         self._undo.enter_context(detours.warnings_reach_us())
         self._undo.callback(setattr, torch.overrides, "__class__", type(torch.overrides))
-        torch.overrides.__class__ = recorder.calls.overrides_class()
+        torch.overrides.__class__ = attention.overrides_class(recorder.calls)
 
     def apply(self, rows: list[Row]) -> None:
         for owner, name, around in rows:

@@ -125,7 +125,7 @@ class GraphLeak(Rule):
         if self._now is not None and len(self._rounds) < _ROUNDS + 2:
             self._rounds.append(self._now)
         self._drop_the_dead()
-        if self._leak is None and len(self._rounds) >= _ROUNDS:
+        if self._leak is None and not self._is_settled and len(self._rounds) >= _ROUNDS:
             self._leak = _describe(self._rounds)
         is_due = self._count < 2 * _ROUNDS or self._count % _WATCH_EVERY < 4 or len(self._rounds) > 2
         is_looking = self._leak is None or not self._leak.has_looked

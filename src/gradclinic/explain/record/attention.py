@@ -1,0 +1,40 @@
+"""Keep torch's attention layers on their fast path while the recorder's mode is on."""
+
+import sys
+import types
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from gradclinic import _torch
+
+_ATTENTION_MODULES = (torch.nn.MultiheadAttention.__module__, torch.nn.TransformerEncoder.__module__)
+
+
+def overrides_class(mode: TorchFunctionMode) -> type:
+    """A class for the module `torch.overrides` under which the attention layers do not see the mode.
+
+    They ask `torch.overrides.has_torch_function`, and under any mode they leave their fused path for
+    inference and give other numbers. Everyone else, the compilers included, must get torch's function.
+    """
+    original = vars(torch.overrides)["has_torch_function"]
+
+    @_torch.hidden_from_compiler
+    def but_for_this_mode(arguments: Any) -> bool:
+        was_on = _torch.take_mode(mode)
+        try:
+            return original(arguments)
+        finally:
+            if was_on:
+                _torch.put_mode(mode)
+
+    @_torch.hidden_from_compiler
+    def look_up(module: types.ModuleType) -> Any:
+        asker = sys._getframe(1).f_globals.get("__name__")
+        return but_for_this_mode if asker in _ATTENTION_MODULES else vars(module)["has_torch_function"]
+
+    def assign(module: types.ModuleType, value: Any) -> None:
+        vars(module)["has_torch_function"] = value
+
+    return type("module", (types.ModuleType,), {"has_torch_function": property(look_up, assign)})
