@@ -208,6 +208,25 @@ def test_a_whole_script_is_never_told_to_record_from_earlier_on(explain):
     assert kinds(report) == ["inplace_modified"] and "ecord from" not in report["findings"][0]["fix"]
 
 
+def test_a_whole_run_can_tell_of_an_idle_layer_and_of_a_tensor_made_unseen(explain):
+    source = (
+        "import torch\n"
+        "model, idle = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)\n"
+        "optimizer = torch.optim.SGD([*model.parameters(), *idle.parameters()])\n"
+        "for _ in range(4):\n"
+        "    optimizer.zero_grad()\n"
+        "    out = model(torch.randn(2))\n"
+        "    extra = torch.FloatTensor([out.var().item()])\n"
+        "    (out.sum() + extra).backward()\n"
+        "    optimizer.step()\n"
+    )
+    _, report, _ = explain({"train.py": source})
+    assert (kinds(report), causes(report)) == (["cut_loss_term"], [source.splitlines()[6].strip()])
+    assert [note.partition(" never moved")[0] for note in report["notes"]] == [
+        "`idle.weight` and `idle.bias`"
+    ]
+
+
 # In a block.
 
 

@@ -208,3 +208,12 @@ def early_stopping_on_each_ranks_own_loss(rank):
         if next(losses) > 2:  # cause
             break
     dist.barrier()
+
+
+def a_skip_inside_a_loop_that_mentions_the_rank(rank):
+    model = DDP(_mlp())
+    for value in [[1.0, 1.0, 1.0], [1.0, 0.0, 1.0]][rank]:
+        loss = model(_batch()).sum()
+        if value:  # cause
+            loss.backward()  # cause
+    dist.barrier()

@@ -155,3 +155,27 @@ def term_on_gathered_features(rank):
         return features.pow(2).mean() + torch.cat(gathered).var(0).mean()
 
     _fit(_sgd(model), loss)
+
+
+def decay_summed_over_a_state_dict():
+    model = _mlp()
+
+    def loss(x):
+        weights = model.state_dict().values()  # cause
+        return model(x).pow(2).mean() + 0.1 * sum(weight.norm() for weight in weights)
+
+    _fit(_sgd(model), loss)
+
+
+def a_sampled_term_in_a_loop_that_accumulates():
+    model = _mlp()
+    optimizer = _sgd(model)
+    for step in range(6):
+        out = model(_batch())
+        sample = torch.distributions.Normal(out, 1).sample()  # cause
+        loss = out.abs().mean()
+        loss += 0.1 * sample.pow(2).mean()
+        (loss / 2).backward()
+        if step % 2:
+            optimizer.step()
+            optimizer.zero_grad()

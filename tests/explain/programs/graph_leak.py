@@ -1,4 +1,5 @@
-from collections import defaultdict
+from collections import defaultdict, deque
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -111,3 +112,28 @@ def with_no_optimizer():
         weight.data -= 0.1 * weight.grad
         weight.grad = None
         total += loss  # cause
+
+
+def a_memory_bank_written_with_its_graph():
+    model, bank = _mlp(), torch.zeros(6, 1)
+
+    def loss(x):
+        out = model(x)
+        bank[:] = out  # cause
+        return out.pow(2).mean()
+
+    _fit(_sgd(model), loss, 15)
+
+
+def records_in_a_replay_buffer():
+    @dataclass
+    class Transition:
+        value: torch.Tensor
+
+    model, replay = _mlp(), deque(maxlen=1000)
+
+    def loss(x):
+        replay.append(Transition(model(-x).max()))  # cause
+        return model(x).pow(2).mean()
+
+    _fit(_sgd(model), loss, 15)

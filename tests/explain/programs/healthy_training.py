@@ -434,3 +434,12 @@ def each_rank_has_a_dataset_of_its_own(rank):
     data = torch.randn(48, 4)
     torch.manual_seed(0)
     _epoch(DDP(_mlp()), DataLoader(data, batch_size=6, shuffle=True))
+
+
+def weights_updated_through_numpy():
+    body, head = _mlp(4, 4), nn.Linear(4, 1)
+    optimizer, arrays = _sgd(body), [parameter.detach().numpy() for parameter in head.parameters()]
+    for _ in range(5):
+        _fit(optimizer, lambda x: head(body(x)).sum(), 1)
+        for array in arrays:
+            array *= 0.9

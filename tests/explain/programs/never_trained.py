@@ -101,7 +101,7 @@ def a_checkpoint_loaded_at_the_end_hides_nothing():
 
 
 def layer_made_in_forward():
-    """Build the layer once"""
+    """Build it once"""
 
     class Net(nn.Linear):
         def forward(self, x):
@@ -164,3 +164,25 @@ def features_taken_through_numpy():
         return head(torch.from_numpy(array.clip(-1, 1))).sum()
 
     _fit(_sgd(encoder, head), loss)
+
+
+def a_matrix_built_from_parameters():
+    model, angles = _mlp(2), nn.ParameterList([torch.ones(())])
+
+    def loss(x):
+        cos, sin = angles[0].cos(), angles[0].sin()
+        rotation = torch.tensor([[cos, -sin], [sin, cos]])  # cause
+        return model(x[:, :2] @ rotation).sum()
+
+    _fit(_sgd(model, angles), loss)
+
+
+def a_hypernetwork_that_copies_into_a_layer():
+    """functional_call"""
+    hyper, layer = nn.Linear(4, 4), nn.Linear(4, 1)
+
+    def loss(x):
+        layer.weight.data.copy_(hyper(x[:1]))  # cause
+        return layer(x).sum()
+
+    _fit(_sgd(hyper, layer), loss)

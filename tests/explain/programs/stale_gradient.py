@@ -106,3 +106,15 @@ def a_closure_that_does_not_clear():
 
     for _ in range(2):
         optimizer.step(closure)  # cause
+
+
+def an_attacks_backward_is_left_in_the_model():
+    model = _mlp()
+    optimizer = _sgd(model)
+    for _ in range(2):
+        optimizer.zero_grad()
+        x = _batch().requires_grad_()
+        model(x).sum().backward()  # cause
+        x.data += 0.1 * x.grad.sign()
+        model(x.detach()).pow(2).sum().backward()
+        optimizer.step()  # cause

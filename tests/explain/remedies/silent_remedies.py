@@ -50,6 +50,35 @@ def a_layer_made_in_forward(way):
     return fit(Forgetful())
 
 
+@applies(linear=_cuts.Fix.USE_AS_WEIGHT, functional=_cuts.Fix.USE_AS_WEIGHT)
+def a_computed_weight_assigned_to_a_layer(way):
+    def predict(x):
+        weights = {"weight": 1.0 * net.head.weight, "bias": 1.0 * net.head.bias}
+        if way == "linear":
+            return F.linear(net.features(x), **weights)
+        if way:
+            return torch.func.functional_call(layer, weights, net.features(x))
+        layer.weight.data, layer.bias.data = weights.values()
+        return layer(net.features(x))
+
+    net, layer = Net(), nn.Linear(8, 1)
+    return fit(net, predict)
+
+
+@applies(in_place=NEVER.BUILD_ONCE)
+def a_weight_clamped_into_a_new_parameter(way):
+    net = Net()
+    optimizer = sgd(net)
+    for x, y in batches():
+        step(optimizer, F.mse_loss(net(x), y))
+        if way:
+            with torch.no_grad():
+                net.head.weight.clamp_(-2, 2)
+        else:
+            net.head.weight = nn.Parameter(net.head.weight.clamp(-2, 2))
+    return net
+
+
 @applies(last=NEVER.OPTIMIZER_LAST)
 def a_head_replaced_after_the_optimizer(way):
     net = Net()

@@ -46,6 +46,7 @@ class Reason(IntEnum):
     CHECKPOINT = auto()  # no argument of a reentrant checkpoint required grad
     FUNCTION = auto()  # no argument of a custom Function did
     REBUILT = auto()  # a new tensor was made from its numbers
+    ASSIGNED = auto()  # its numbers were put into a weight
     DISCRETE = auto()  # the op has no gradient
     SENT = auto()  # it came through a collective
     GRADIENT = auto()  # it is a gradient, computed without `create_graph`

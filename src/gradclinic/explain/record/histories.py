@@ -21,6 +21,7 @@ from gradclinic.explain.record.events import Call, Listener, Op, Step, Write
 from gradclinic.explain.record.memory import Storage
 from gradclinic.explain.record.reducer import Forward, Reducer
 from gradclinic.explain.record.sites import Route, Site
+from gradclinic.explain.record.steps import parameters_of
 from gradclinic.explain.record.weak import WeakMap
 
 if TYPE_CHECKING:
@@ -116,9 +117,8 @@ class Histories(Listener):
         for module, each in self._wrapped():
             if each is reducer:
                 self._histories[reducer].gradient_writes = {}
-                if (
-                    not self._recorder.collectives.open_joins
-                ):  # there the ranks take unequal turns, on purpose
+                # Inside `join()` the ranks take unequal turns on purpose.
+                if not self._recorder.collectives.open_joins:
                     self._begin_turn(self._histories[reducer], module, reducer)
                 _file((p.grad for p in module.parameters() if p.grad is not None), reducer, self._gradients)
 
@@ -177,7 +177,7 @@ class Histories(Listener):
     def after_step(self, step: Step) -> None:
         if step.nested or not self._histories:
             return
-        stepped = {id(each): each for group in step.optimizer.param_groups for each in group["params"]}
+        stepped = {id(each): each for each in parameters_of(step.optimizer)}
         for module, reducer in self._wrapped():
             if parameters := [stepped[key] for key in reducer.names if key in stepped]:
                 self._note_step(step, parameters, module, reducer)

@@ -13,7 +13,7 @@ from gradclinic._frames import OWN_FOLDER, is_users
 from gradclinic.explain.record import sites
 from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.events import Backward, Call, Listener, Op, Pass, Step, Write, next_tick
-from gradclinic.explain.record.memory import Storage, storage_of, values_of
+from gradclinic.explain.record.memory import Storage, is_zero, storage_of, values_of
 from gradclinic.explain.record.reducer import Reducer
 from gradclinic.explain.record.sites import Site
 from gradclinic.explain.record.steps import parameters_of
@@ -93,7 +93,12 @@ class Lives(Listener):
             if (life := self.of(leaf)) is None:
                 continue
             life.arrivals, life.is_read = life.arrivals + 1, False
-            if leaf.grad is None or not life.sources or self.is_cleared(leaf, life):
+            if (
+                leaf.grad is None
+                or not life.sources
+                or self.is_cleared(leaf, life)
+                or _is_spent(leaf.grad, life)
+            ):
                 life.sources, life.used_by = [run], None
                 life.fresh_starts += 1
             elif life.sources[-1] is not run:
@@ -189,6 +194,11 @@ class Lives(Listener):
 
     def _last_backward(self) -> int:
         return self._outermost.op.tick if self._outermost else -1
+
+
+def _is_spent(gradient: Tensor, life: Life) -> bool:
+    """Whether a gradient that has served a step was zeroed out of sight, or was zero all along."""
+    return bool(life.used_by or life.sources[-1].served) and is_zero(gradient)
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:

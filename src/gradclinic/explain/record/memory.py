@@ -94,3 +94,8 @@ def norm(values: Tensor | None) -> Tensor | None:
 
 def norm_of(tensor: Tensor) -> Tensor | None:
     return norm(values_of(tensor))
+
+
+def is_zero(tensor: Tensor) -> bool:
+    values = values_of(tensor)
+    return values is not None and not values.any()

@@ -106,7 +106,7 @@ class Terms(Listener):
                 if tensor.requires_grad or tensor.numel() not in (1, *tensor.shape[:1])
                 else self._recorder.cuts.of(tensor)
             )
-            if cuts and cuts[0].reason < Reason.FROZEN and (values := values_of(tensor)) is not None:
+            if cuts and self._is_a_cut(cuts[0]) and (values := values_of(tensor)) is not None:
                 constants.append(Constant(cuts[0], tensor.numel(), values.abs().sum()))
         for number in [each for each in call.args if isinstance(each, float)] if self._left else ():
             cuts_by_line = {Cut(Reason.REBUILT, site, "item"): total for site, total in self._left.items()}
@@ -114,6 +114,10 @@ class Terms(Listener):
         if constants:
             self.constants[call.op] = constants
             self._forget_if_full()
+
+    def _is_a_cut(self, cut: Cut) -> bool:
+        # In a block, a tensor whose making was not seen may simply be older than the block.
+        return cut.reason < Reason.FROZEN or (cut.reason is Reason.LEFT_TORCH and self._recorder.whole_run)
 
     def _forget_if_full(self) -> None:
         if len(self.constants) + len(self._weighted) > _MAX_PENDING:

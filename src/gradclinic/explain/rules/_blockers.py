@@ -9,7 +9,9 @@ from gradclinic import _torch
 from gradclinic.explain.record.cuts import Cut, Cuts, Reason, likeliest
 from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.events import Backward, Call, Op
+from gradclinic.explain.record.memory import Storage, storage_of
 from gradclinic.explain.record.sites import Site
+from gradclinic.explain.record.weak import WeakMap
 from gradclinic.graph.nodes import leaves_among, walk
 
 _WALKS = 200  # of the graph behind a cut, in one watch
@@ -24,6 +26,7 @@ class Blockers:
         self._walks = 0
         self._cuts_behind: dict[int, dict[Site | None, tuple[Cut, int]]] = defaultdict(dict)  # with the tick
         self._entering: dict[Op, list[Cut]] = {}  # the ops that took a cut value into a graph
+        self._assigned: WeakMap[Storage, Cut] = WeakMap()
         self._in_a_loss: set[Site | None] = set()
 
     def watch(self, suspects: Iterable[int]) -> None:
@@ -46,7 +49,9 @@ class Blockers:
         return map(id, leaves_among(walk([base.grad_fn])))
 
     def after_call(self, call: Call) -> None:
-        if call.nodes:
+        if call.effect in (Effect.SET_DATA, Effect.COPY) and call.inputs[-1].requires_grad:
+            self._note_assignment(call)
+        elif call.nodes:
             cuts = [cut for tensor in call.inputs for cut in self._cuts.of(tensor)]
             if cuts and len(self._entering) < 100 * _WALKS:
                 self._entering[call.op] = cuts
@@ -59,6 +64,14 @@ class Blockers:
                     if any(tick > call.tick for _, tick in behind.values()):
                         behind[cut.site] = cut, call.tick
 
+    def _note_assignment(self, call: Call) -> None:
+        """Values that are put into a weight arrive without their graph."""
+        cut = Cut(Reason.ASSIGNED, call.op.site, call.name)
+        for key in self.suspects.intersection(self._leaves_behind(call.inputs[-1])):
+            self._cuts_behind[key][cut.site] = cut, call.tick
+        if (storage := storage_of(call.inputs[0])) is not None:
+            self._assigned[storage] = cut
+
     def before_backward(self, backward: Backward) -> None:
         cuts = [
             cut
@@ -67,4 +80,5 @@ class Blockers:
             for cut in self._entering.get(origin.op, ())
         ]
         cuts += [cut for leaf, _ in backward.leaves for cut in self._cuts.marks_on(leaf)]
+        cuts += filter(None, (self._assigned.get(storage_of(leaf)) for leaf, _ in backward.leaves))
         self._in_a_loss.update(cut.site for cut in cuts)

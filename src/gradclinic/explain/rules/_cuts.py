@@ -11,6 +11,9 @@ from gradclinic.explain.wording import Spans, sentence, span
 class Fix(StrEnum):
     PASS_TO_APPLY = "Pass the tensors that need gradients to `apply` as arguments of their own."
     STAY_IN_TORCH = "Stay with the original tensors and torch's own operations; `torch.stack` joins several."
+    USE_AS_WEIGHT = (
+        "Use the computed tensor itself as the weight, as with `F.linear` or `torch.func.functional_call`."
+    )
     USE_SCORES = "Compute the loss from the scores themselves, or from a smooth stand-in such as softmax."
     PUT_OWN_BACK = (
         "Put this rank's own tensor back in its place among the results. If every rank then computes the "
@@ -29,6 +32,7 @@ _WORDS: dict[Reason, tuple[str, Fix | Switch]] = {
     Reason.CHECKPOINT: ("no argument of this reentrant checkpoint requires grad", Switch.NOT_REENTRANT),
     Reason.FUNCTION: ("no argument of this custom Function requires grad", Fix.PASS_TO_APPLY),
     Reason.REBUILT: ("{} keeps the numbers and drops the graph", Fix.STAY_IN_TORCH),
+    Reason.ASSIGNED: ("{} puts the numbers into a weight, and drops the graph", Fix.USE_AS_WEIGHT),
     Reason.DISCRETE: ("{} has no gradient", Fix.USE_SCORES),
     Reason.SENT: ("{} passes on the numbers, and no graph", Fix.PUT_OWN_BACK),
     Reason.GRADIENT: ("the gradients computed here have no graph of their own", Fix.CREATE_GRAPH),

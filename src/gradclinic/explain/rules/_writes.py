@@ -69,14 +69,10 @@ def _fix_in_the_users_words(write: Op, node: Any) -> str | None:
     whole = _whole(target)
     name, saver = ast.unparse(whole), source.statement_at(site_of_node(node) if node else None)
     can_rebind = isinstance(whole, ast.Name) and source.can_rebind(name, write.site)
-    if (
-        isinstance(statement, ast.AugAssign)
-        and whole is target
-        and (can_rebind or isinstance(whole, ast.Attribute))
-    ):
-        return Fix.NEW_TENSOR.format(
-            f"{name} = {ast.unparse(ast.BinOp(target, statement.op, statement.value))}"
-        )
+    can_assign = whole is target and (can_rebind or isinstance(whole, ast.Attribute))
+    if isinstance(statement, ast.AugAssign) and can_assign:
+        value = ast.BinOp(target, statement.op, statement.value)
+        return Fix.NEW_TENSOR.format(f"{name} = {ast.unparse(value)}")
     # A copy made before this line is no help if the line itself saves the tensor.
     if can_rebind and not (saver and ast.dump(saver) == ast.dump(statement)):
         return Fix.WRITE_TO_COPY.format(name)
@@ -86,21 +82,14 @@ def _fix_in_the_users_words(write: Op, node: Any) -> str | None:
 
 def _written_by(statement: ast.stmt | None, write: Op) -> ast.expr | None:
     """What a statement writes to, if that is plain to see."""
-    if isinstance(statement, ast.AugAssign):
-        return statement.target
-    if isinstance(statement, ast.Assign) and write.effect in (Effect.SET_ITEM, Effect.SET_DATA):
-        return (
-            statement.targets[0] if isinstance(statement.targets[0], ast.Subscript | ast.Attribute) else None
-        )
-    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-        method = statement.value.func
-        is_a_tensors = isinstance(method, ast.Attribute) and ast.unparse(method.value).split(".")[0] not in (
-            "torch",
-            "nn",
-            "F",
-        )
-        if isinstance(method, ast.Attribute) and method.attr == write.name and is_a_tensors:
-            return method.value
+    match statement:
+        case ast.AugAssign(target=target):
+            return target
+        case ast.Assign(targets=[ast.Subscript() | ast.Attribute() as target]):
+            return target if write.effect in (Effect.SET_ITEM, Effect.SET_DATA) else None
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=owner, attr=method))) if method == write.name:
+            is_a_module = ast.unparse(owner).partition(".")[0] in ("torch", "nn", "F")
+            return None if is_a_module else owner
     return None
 
 

@@ -144,11 +144,8 @@ def _causes_and_fix(sides: list[Side], group: Group) -> tuple[Spans, str]:
 
 
 def _ran(side: Side, site: Site | None) -> Spans:
-    return span(
-        "cause",
-        site,
-        f"{named_ranks(side.ranks)} ran {side.entry.name} here; {named_ranks(side.others)} did not",
-    )
+    label = f"{named_ranks(side.ranks)} ran {side.entry.name} here; {named_ranks(side.others)} did not"
+    return span("cause", site, label)
 
 
 def _forks(sides: list[Side], group: Group) -> list[tuple[Side, Guard]]:
@@ -161,10 +158,11 @@ def _forks(sides: list[Side], group: Group) -> list[tuple[Side, Guard]]:
 
     def unlikeliness(fork: tuple[Side, Guard]) -> tuple[bool, ...]:
         side, guard = fork
-        # The others have passed every condition on the way to a line that they have run before.
-        is_routine = _others_ran_it_before(side, group)
-        is_last_word = side.entry.name == "barrier" and len(sides) > 1
-        return not guard.is_about_ranks, is_last_word, guard.gate is Gate.LOOP, is_routine
+        is_loop = guard.gate is Gate.LOOP
+        asks_for_the_rank = guard.is_about_ranks and not is_loop
+        # A barrier is mostly where others wait, and a line that they have run before is mostly right.
+        is_barrier = side.entry.name == "barrier" and len(sides) > 1
+        return not asks_for_the_rank, is_barrier, is_loop, _others_ran_it_before(side, group)
 
     return sorted(forks, key=unlikeliness)
 
@@ -200,44 +198,41 @@ def _line_by_line(spans: Spans) -> Spans:
 
 def _remedy(side: Side, guard: Guard | None, group: Group) -> str:
     entry, route = side.entry, side.entry.how.route
-    is_routine = _others_ran_it_before(side, group)
-    if entry.task is DdpTask.BROADCAST_BUFFERS and not is_routine:
-        return Fix.UNWRAPPED.format(advise(Switch.UNWRAP, route.modules).words)
-    if entry.task in (DdpTask.CHECK_MODEL, DdpTask.BROADCAST_MODEL):
-        return Fix.EVERY_RANK.format("line")
-    if (
-        entry.task is DdpTask.AVERAGE
-        and not guard
-        and group.watched(side.others[0]).backward_calls >= entry.how.backward_calls
-    ):
-        return Fix.AVERAGE_ALIKE
     if entry.task:
-        ran_out = guard is None or guard.gate is Gate.LOOP
-        fix = Fix.SAME_BATCHES if ran_out else Fix.DECIDE_TOGETHER
-        return f"{fix} {Fix.JOIN}" if ran_out and _can_join(side, group) else fix
-    logs = advise(Switch.REDUCE_EVERYWHERE, route.modules, entry.how.files).lines
-    if route.asker == frameworks.REDUCES_LOGGED_VALUES and guard and any(map(guard.covers, logs)):
-        return sentence(advise(Switch.REDUCE_EVERYWHERE, route.modules).words)
-    if guard.gate is Gate.LOOP if guard else is_routine:
+        return _remedy_for_ddp(side, guard, group)
+    if guard is None:
+        fix = Fix.EQUALLY_OFTEN if _others_ran_it_before(side, group) else Fix.EVERY_RANK
+        return fix.format(entry.name)
+    logging = advise(Switch.REDUCE_EVERYWHERE, route.modules, entry.how.files)
+    if route.asker == frameworks.REDUCES_LOGGED_VALUES and any(map(guard.covers, logging.lines)):
+        return sentence(logging.words)
+    if guard.gate is Gate.LOOP:
         return Fix.EQUALLY_OFTEN.format(entry.name)
-    if (
-        route.entry
-        and route.entry != entry.name
-        and guard
-        and guard.guarded.place == (entry.site or guard.site).place
-    ):
+    is_on_that_line = entry.site is not None and entry.site.place == guard.guarded.place
+    if is_on_that_line and route.entry not in ("", entry.name):
         return Fix.HIDDEN.format(route.entry)
     return Fix.EVERY_RANK.format(entry.name)
+
+
+def _remedy_for_ddp(side: Side, guard: Guard | None, group: Group) -> str:
+    task, how = side.entry.task, side.entry.how
+    if task is DdpTask.BROADCAST_BUFFERS and not _others_ran_it_before(side, group):
+        return Fix.UNWRAPPED.format(advise(Switch.UNWRAP, how.route.modules).words)
+    if task in (DdpTask.CHECK_MODEL, DdpTask.BROADCAST_MODEL):
+        return Fix.EVERY_RANK.format("line")
+    if guard and guard.gate is not Gate.LOOP:
+        return Fix.DECIDE_TOGETHER
+    others_kept_up = group.watched(side.others[0]).backward_calls >= how.backward_calls
+    if task is DdpTask.AVERAGE and guard is None and others_kept_up:
+        return Fix.AVERAGE_ALIKE
+    return f"{Fix.SAME_BATCHES} {Fix.JOIN}" if _can_join(side, group) else Fix.SAME_BATCHES
 
 
 def _can_join(side: Side, group: Group) -> bool:
     """`join()` answers only DDP's own collectives, and leaves each rank's optimizer with its own state."""
     how = side.entry.how
-    loops = [guard for guard in source.guards(how.stack) if guard.gate is Gate.LOOP]
+    loop = next((guard for guard in source.guards(how.stack) if guard.gate is Gate.LOOP), None)
+    if loop is None or not how.steps or how.keeps_state or frameworks.is_in_use(how.route.modules):
+        return False
     own = [each for each in group.sent(side.ranks[0], Collective) if each.task is None]
-    has_own = any(loop.covers(site) for loop in loops[:1] for each in own for site in each.how.stack)
-    return (
-        bool(loops)
-        and how.steps > 0
-        and not (has_own or how.keeps_state or frameworks.is_in_use(how.route.modules))
-    )
+    return not any(loop.covers(site) for each in own for site in each.how.stack)

@@ -25,6 +25,7 @@ from gradclinic import _torch
 from gradclinic.explain.findings import Finding
 from gradclinic.explain.record.cuts import Cut, Reason
 from gradclinic.explain.record.events import Backward, Op, Step
+from gradclinic.explain.record.lives import Life
 from gradclinic.explain.record.memory import norm_of
 from gradclinic.explain.record.recorder import Recorder
 from gradclinic.explain.record.sites import Site
@@ -46,7 +47,7 @@ class Sighting:
     first: Constant
     added: Site | None
     is_sure: bool  # False where it may be a baseline
-    is_leaf: bool = False
+    leaf: Life | None = None  # if it was made a leaf that requires grad
     count: int = 0
     varies: bool = False  # it is computed anew in each step, or its value changes
     is_innocent: bool = False
@@ -72,16 +73,8 @@ class CutLossTerm(Rule):
             return
         nodes = list(self.recorder.terms.sum_of(backward))
         found = [each for node in nodes for each in self._terms_at(node, backward)]
-        # What is also used inside a term, like the maximum in a log-sum-exp, is meant to be constant.
         summing = {backward.nodes[node].op for node in nodes}
-        ops = {origin.op for origin in backward.nodes.values()} - summing if found else set()
-        inside = {
-            each.cut.site
-            for op in ops
-            if op
-            for each in self.recorder.terms.constants.get(op, ())
-            if each.left_as is None
-        }
+        inside = self._cuts_inside_terms(backward, summing) if found else set()
 
         for new in found:
             sighting = self._sightings.setdefault(new.first.cut.site, new)
@@ -91,6 +84,14 @@ class CutLossTerm(Rule):
         lines, cut_now = {op.site for op in summing if op}, {new.first.cut.site for new in found}
         for site, sighting in self._sightings.items():
             sighting.is_innocent |= sighting.added in lines and site not in cut_now  # it does train at times
+
+    def _cuts_inside_terms(self, backward: Backward, summing: set[Op | None]) -> set[Site | None]:
+        """What is also added inside a term, like the maximum in a log-sum-exp, is meant to be constant."""
+        ops = {origin.op for origin in backward.nodes.values()} - summing
+        constants = [
+            each for op, found in self.recorder.terms.constants.items() if op in ops for each in found
+        ]
+        return {each.cut.site for each in constants if each.left_as is None}
 
     def _cut_behind(self, leaf: Tensor) -> Cut | None:
         if isinstance(leaf, nn.Parameter) or id(leaf) in self.recorder.steps.holders():
@@ -105,7 +106,11 @@ class CutLossTerm(Rule):
             if cut is None or cut.reason is Reason.FROZEN:
                 return []
             constant = Constant(cut, 1, norm_of(node.variable) or 0.0)
-            return [Sighting(constant, backward.run.op.site, is_sure=True, is_leaf=True)]
+            return [
+                Sighting(
+                    constant, backward.run.op.site, is_sure=True, leaf=self.recorder.lives.of(node.variable)
+                )
+            ]
         if origin.op is None:
             return []
         sightings = []
@@ -122,10 +127,8 @@ class CutLossTerm(Rule):
         """Whether the term comes from weights that share an optimizer with some that backward reaches."""
         if cut.reason in (Reason.GRADIENT, Reason.CHECKPOINT, Reason.FUNCTION):
             return True
-        source, holders = (
-            self.recorder.terms.sources.get(cut.site and cut.site.place),
-            self.recorder.steps.holders(),
-        )
+        source = self.recorder.terms.sources.get(cut.site and cut.site.place)
+        holders = self.recorder.steps.holders()
         trained = {0, *(holders.get(id(leaf)) for leaf, _ in backward.leaves)}
         return source is not None and not source.optimizers.isdisjoint(trained)
 
@@ -139,32 +142,37 @@ class CutLossTerm(Rule):
     def conclude(self) -> list[Finding]:
         findings = dict(self._whole)
         for site, sighting in self._sightings.items():
-            cut = sighting.first.cut
-            source = self.recorder.terms.sources.get(site and site.place)
-            is_constant = not sighting.varies and (sighting.count > 1 or _is_guess(cut))
-            if sighting.is_innocent or (source and source.is_a_copy and not sighting.is_leaf) or is_constant:
+            if site in findings or self._is_meant(sighting):
                 continue
+            cut, added = sighting.first.cut, sighting.added
             if sighting.is_sure:
-                findings.setdefault(
-                    site, self._explain("a term of the loss", cut, sighting.added, sighting.is_leaf)
-                )
-            elif sighting.added:
-                self.ask(f"what `{source_of(sighting.added)}` subtracts has no gradient. Is it a baseline?")
+                findings[site] = self._explain("a term of the loss", cut, added, sighting.leaf is not None)
+            elif added:
+                self.ask(f"what `{source_of(added)}` subtracts has no gradient. Is it a baseline?")
         return list(findings.values())
+
+    def _is_meant(self, sighting: Sighting) -> bool:
+        cut = sighting.first.cut
+        is_constant = not sighting.varies and (sighting.count > 1 or _is_guess(cut))
+        if sighting.is_innocent or is_constant:
+            return True
+        if sighting.leaf:
+            return sighting.leaf.was_read  # the program carries its gradient on by hand
+        source = self.recorder.terms.sources.get(cut.site and cut.site.place)
+        return source is not None and source.is_a_copy
 
     def _explain(self, what: str, cut: Cut, added: Site | None, is_leaf: bool) -> Finding:
         spans = _cuts.cause(cut) + _cuts.effect(cut)
         if added and not shows(spans, added):
             spans += span("failure", added, "backward stops at it" if is_leaf else "added here as a constant")
         fix = f"{_cuts.fix(cut)} {Fix.NO_NEW_LEAF}" if is_leaf else _cuts.fix(cut)
-        return self.finding(
-            f"{what} was cut from the weights that it came from, so it trains nothing", fix, spans
-        )
+        message = f"{what} was cut from the weights that it came from, so it trains nothing"
+        return self.finding(message, fix, spans)
 
 
 def _is_guess(cut: Cut) -> bool:
     """Whether the value went through Python or NumPy, where the recorder cannot follow it."""
-    return cut.reason is Reason.REBUILT and not cut.tick
+    return cut.reason in (Reason.REBUILT, Reason.LEFT_TORCH) and not cut.tick
 
 
 def _compare(sighting: Sighting, now: Constant) -> None:

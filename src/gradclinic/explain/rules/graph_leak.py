@@ -22,7 +22,7 @@ Fix: keep `loss.item()` or `tensor.detach()`.
 import re
 import weakref
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from enum import StrEnum
 from typing import Any
 
@@ -37,7 +37,7 @@ from gradclinic.explain.record.nodes import Origin, origin_of
 from gradclinic.explain.record.recorder import Recorder
 from gradclinic.explain.record.sites import Site
 from gradclinic.explain.rules._rule import Rule
-from gradclinic.explain.wording import source_of, span
+from gradclinic.explain.wording import Spans, source_of, span
 
 _ROUNDS = 10  # a graph that outlives so many steps, as those after it do, is leaking
 _WATCH_EVERY = 250  # steps, after the first few
@@ -158,18 +158,7 @@ class GraphLeak(Rule):
                 f"the graphs of many steps stayed alive, up to `{source_of(leak.tip.site)}`. What keeps them?"
             )
             return []
-        keeper = None if leak.is_chained else _line_that_fills(leak.container or "")
-        if keeper:
-            spans = span("origin", leak.tip.site, "this result has a graph") + span(
-                "cause", keeper, "kept here"
-            )
-        else:
-            label = (
-                "this joins each step's graph to the last"
-                if leak.is_chained
-                else f"kept in `{leak.container}`"
-            )
-            spans = span("cause", leak.tip.site, label)
+        spans = _keeper(leak)
         fix: str = Fix.KEEP_A_NUMBER
         if leak.walked_by:
             spans += span("cause", leak.walked_by.site, "and this goes through all of them again")
@@ -178,30 +167,35 @@ class GraphLeak(Rule):
         return [self.finding(message, fix, spans)]
 
 
+def _keeper(leak: Leak) -> Spans:
+    if leak.is_chained:
+        return span("cause", leak.tip.site, "this joins each step's graph to the last")
+    if line := _line_that_fills(leak.container or ""):
+        return span("origin", leak.tip.site, "this result has a graph") + span("cause", line, "kept here")
+    return span("cause", leak.tip.site, f"kept in `{leak.container}`")
+
+
 def _describe(rounds: list[Round]) -> Leak | None:
     """Go by a round in the middle: the first may differ, as by filling a cache."""
-    earlier, middle = set(rounds[2].alive()), rounds[3].alive()
-    tip = max(middle, key=lambda origin: origin.op.tick if origin.op else 0, default=None)
-    if tip is None or tip.op is None:
+    before, middle, after = (each.alive() for each in rounds[2:5])
+    ops = [origin.op for origin in middle if origin.op]
+    if not ops:
         return None
-    joints = [
-        origin.op
-        for origin in middle
-        if origin.op and any(child is not None and origin_of(child) in earlier for child, _ in origin.edges)
-    ]
-    # A link of the chain hangs on to the round before, and the next round hangs on to it.
-    later = {
-        origin_of(child).op for origin in rounds[4].alive() for child, _ in origin.edges if child is not None
-    }
-    carried = [origin.op for origin in middle if origin.op in later and origin.op]
-    links = [op for op in carried if any(op.site == joint.site for joint in joints)]
-    return Leak(links[-1] if links else tip.op, is_chained=bool(links))
+    # A link of a chain hangs on to the round before, and the next round hangs on to it.
+    old = set(before)
+    joining = {origin.op.site for origin in middle if origin.op and not old.isdisjoint(_behind(origin))}
+    joined = {child.op for origin in after for child in _behind(origin)}
+    links = [op for op in ops if op in joined and op.site in joining]
+    return Leak((links or ops)[-1], is_chained=bool(links))
+
+
+def _behind(origin: Origin) -> list[Origin]:
+    return [origin_of(child) for child, _ in origin.edges if child is not None]
 
 
 def _container(alive: list[Origin]) -> str | None:
     """The user's name for a list or a dict that holds a tensor with one of these nodes."""
     kept = set(alive)
-
     growing = [
         (name, value)
         for name, value in names.variables()
@@ -214,11 +208,12 @@ def _holds(value: Any, kept: set[Origin], depth: int) -> bool:
     if isinstance(value, Tensor):
         node = _torch.view_base(value).grad_fn
         return node is not None and origin_of(node) in kept
+    if is_dataclass(value):
+        value = getattr(value, "__dict__", ())
     if depth == 0 or not isinstance(value, list | tuple | dict | deque):
         return False
-    return any(
-        _holds(part, kept, depth - 1) for part in (value.values() if isinstance(value, dict) else value)
-    )
+    parts = value.values() if isinstance(value, dict) else value
+    return any(_holds(part, kept, depth - 1) for part in parts)
 
 
 def _line_that_fills(container: str) -> Site | None:

@@ -18,7 +18,6 @@ Fix: register every layer with its model, build the optimizer last, and keep the
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -29,7 +28,7 @@ from gradclinic.explain.findings import Finding
 from gradclinic.explain.record import sites
 from gradclinic.explain.record.cuts import Cut, Reason
 from gradclinic.explain.record.events import Backward, Call, Listener, Step
-from gradclinic.explain.record.homes import Home, Homes
+from gradclinic.explain.record.homes import Home
 from gradclinic.explain.record.lives import Life
 from gradclinic.explain.record.recorder import Recorder
 from gradclinic.explain.record.sites import Site
@@ -37,15 +36,16 @@ from gradclinic.explain.record.steps import Trainer, parameters_of
 from gradclinic.explain.rules import _cuts
 from gradclinic.explain.rules._blockers import Blockers
 from gradclinic.explain.rules._rule import Rule
+from gradclinic.explain.rules._unmoved import ENOUGH, Suspect, Unmoved
 from gradclinic.explain.wording import Spans, quoted, span
 
-_ENOUGH = 3  # steps, or gradients, before anything is said
+_NOT_HELD = "gradients arrive, but no optimizer applies them"
 
 
 class Fix(StrEnum):
     CONTAINER = "Hold them in an `nn.{}`, so that `parameters()` finds them."
     MAKE_PARAMETER = "Wrap `{}` in `nn.Parameter`, as the last thing before it is assigned."
-    BUILD_ONCE = "Build the layer once, in `__init__`, before the optimizer."
+    BUILD_ONCE = "Build it once, before the optimizer. To change its values, write in place under `no_grad`."
     OPTIMIZER_LAST = "Build the optimizer after this line, from the model that is trained."
     GIVE_THEM = (
         "Give them to the optimizer. If they should stay as they are, call `requires_grad_(False)` on them."
@@ -55,15 +55,6 @@ class Fix(StrEnum):
     )
     CLEAR_EARLIER = "Move this `zero_grad()` above the backward."
     CALL_STEP = "Call this optimizer's `step()` after each backward."
-
-
-@dataclass(eq=False)
-class Suspect:
-    life: Life
-    name: str
-    home: Home | None
-    holder: Trainer | None  # None if no optimizer holds it
-    is_parameter: bool
 
 
 class Verdict(NamedTuple):
@@ -81,14 +72,13 @@ class NeverTrained(Rule):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
-        self._blockers = Blockers(recorder.cuts)
-        self._suspects: dict[Life, Suspect | None] = {}  # None for a leaf that is no concern of ours
-        self._trained_models: set[int] = set()
-        self._backward_calls = 0
-        self._watch_until = 0
+        self._unmoved, self._blockers = Unmoved(recorder), Blockers(recorder.cuts)
+        self._backward_calls = self._watch_until = 0
         self._cleared: Site | None = None  # since the latest backward
-        self._cleared_before_step: dict[Trainer, Site | None] = {}
+        self._cleared_too_soon: dict[Trainer, Site] = {}
         self._watch(set())
+
+    # Watching. Parameters are looked at in the first steps, and then ever more rarely.
 
     def _watch(self, suspects: set[int]) -> None:
         self._blockers.watch(suspects)
@@ -106,14 +96,14 @@ class NeverTrained(Rule):
 
     def after_step(self, step: Step) -> None:
         trainer = self.recorder.steps.optimizers.get(step.optimizer)
-        if trainer and _is_due(trainer.steps):
-            self._cleared_before_step[trainer] = None if trainer.has_had_gradients else self._cleared
-            idle = [
-                each for each in parameters_of(step.optimizer) if each.requires_grad and each.grad is None
-            ]
-            lives = self._look_at(idle)
-            self._watch(self._blockers.suspects | {life.key for life in lives})
-            self._watch_until = self._backward_calls + _ENOUGH
+        if trainer is None or not _is_due(trainer.steps):
+            return
+        if self._cleared and not trainer.has_had_gradients:
+            self._cleared_too_soon[trainer] = self._cleared
+        trainable = [each for each in parameters_of(step.optimizer) if each.requires_grad]
+        self._unmoved.look_at([each for each in trainable if each.grad is None])
+        self._watch({each.life.key for each in self._unmoved.suspects() if not each.life.arrivals})
+        self._watch_until = self._backward_calls + ENOUGH
 
     def before_backward(self, backward: Backward) -> None:
         if self._blockers.suspects:
@@ -124,199 +114,127 @@ class NeverTrained(Rule):
         if self._backward_calls == self._watch_until:
             self._watch(set())
         if self._backward_calls > 1 and _is_due(self._backward_calls) and self.recorder.steps.optimizers:
-            lives = [(leaf, self.recorder.lives.find(leaf)) for leaf, _ in backward.leaves]
-            # An input that requires grad is new in each step.
-            self._look_at(
-                [
-                    leaf
-                    for leaf, life in lives
-                    if isinstance(leaf, nn.Parameter) or (life and life.arrivals > 1)
-                ]
-            )
+            self._unmoved.look_at([leaf for leaf, _ in backward.leaves if self._is_a_weight(leaf)])
 
-    def _look_at(self, tensors: list[Tensor]) -> list[Life]:
-        """Describe those that have yet to be updated, while they can still be found."""
-        pairs = [(tensor, self.recorder.lives.of(tensor)) for tensor in tensors]
-        unmoved = [(tensor, life) for tensor, life in pairs if life and not life.was_updated]
-        trainers = {id(each): (each, trainer) for each, trainer in self.recorder.steps.optimizers.items()}
-        holders = {
-            key: trainers[holder][1]
-            for key, holder in self.recorder.steps.holders().items()
-            if holder in trainers
-        }
-        # One that waits for its optimizer's first step, as in a loop that accumulates, is in no doubt yet.
-        new = [
-            (tensor, life)
-            for tensor, life in unmoved
-            if life not in self._suspects
-            and not (life.key in holders and life.arrivals and life.fresh_starts < _ENOUGH)
-        ]
-        if new:
-            homes = Homes()
-            self._trained_models |= {home.model for home in map(homes.of, holders) if home}
-            for (tensor, life), (name, _) in zip(
-                new, homes.names([tensor for tensor, _ in new]), strict=True
-            ):
-                home, is_parameter = homes.of(life.key), isinstance(tensor, nn.Parameter)
-                is_anothers = (
-                    life.key in homes.held and life.key not in holders
-                )  # built before recording began
-                is_ours = (is_parameter or home or life.key in holders) and not is_anothers
-                self._suspects[life] = (
-                    Suspect(life, name, home, holders.get(life.key), is_parameter) if is_ours else None
-                )
-        return [life for _, life in unmoved]
+    def _is_a_weight(self, leaf: Tensor) -> bool:
+        """As opposed to an input that requires grad, which is new in each step."""
+        life = self.recorder.lives.find(leaf)
+        return isinstance(leaf, nn.Parameter) or (life is not None and life.arrivals > 1)
+
+    # Judging.
 
     def conclude(self) -> list[Finding]:
-        suspects = [each for each in self._suspects.values() if each and not each.life.was_updated]
-        suspects.sort(key=lambda each: each.life.made_at)
-        verdicts: dict[Verdict, list[Suspect]] = defaultdict(list)
-        fed = [(each, self._without_update(each)) for each in suspects if each.life.arrivals]
-        # An optimizer whose parameters are idle because others are used in their place is the same fault.
-        is_replaced = any(verdict and verdict.fix for _, verdict in fed)
-        starved = [
-            (each, self._without_gradient(each, is_replaced)) for each in suspects if not each.life.arrivals
-        ]
-        for suspect, verdict in fed + starved:
+        suspects = self._unmoved.suspects()
+        verdicts = {each: self._without_update(each, suspects) for each in suspects if each.life.arrivals}
+        # Parameters that are idle because others are used in their place need no word of their own.
+        is_explained = any(verdict and verdict.fix for verdict in verdicts.values())
+        verdicts |= {
+            each: self._without_gradient(each, is_explained) for each in suspects if each not in verdicts
+        }
+
+        # The layers of one model are made on many lines, and are one fault if reason and fix are the same.
+        faults: dict[tuple[str, str], list[tuple[Suspect, Spans]]] = defaultdict(list)
+        for suspect, verdict in verdicts.items():
             if verdict:
-                verdicts[verdict].append(suspect)
+                faults[verdict.reason, verdict.fix].append((suspect, verdict.spans))
 
         findings = []
-        for (reason, fix, spans), group in _merged(verdicts).items():
-            names = quoted(dict.fromkeys(each.name for each in group))
+        for (reason, fix), group in faults.items():
+            message = f"{quoted(dict.fromkeys(each.name for each, _ in group))} never moved: {reason}"
+            parameters = dict.fromkeys(each.home.name if each.home else each.name for each, _ in group)
             if fix:
-                parameters = dict.fromkeys(each.home.name if each.home else each.name for each in group)
-                findings.append(self.finding(f"{names} never moved: {reason}", fix, spans, tuple(parameters)))
+                findings.append(self.finding(message, fix, group[0][1], tuple(parameters)))
             else:
-                self.ask(f"{names} never moved: {reason}. Was that meant?")
+                self.ask(f"{message}. Was that meant?")
         return findings
 
-    def _without_gradient(self, suspect: Suspect, is_replaced: bool) -> Verdict | None:
+    def _without_gradient(self, suspect: Suspect, is_explained: bool) -> Verdict | None:
         holder, cut = suspect.holder, self._blockers.of(suspect.life.key)
-        if holder is None or holder.steps < _ENOUGH:
+        if holder is None or holder.steps < ENOUGH:
             return None
         if cut is None:
-            is_worth_asking = self.recorder.whole_run and not is_replaced
+            is_worth_asking = self.recorder.whole_run and not is_explained
             return Verdict("the optimizer never got a gradient to apply") if is_worth_asking else None
         reason = "the optimizer gets no gradient to apply, because the graph is cut before the loss"
         is_a_way_to_freeze = cut.reason in (Reason.DETACHED, Reason.SWITCHED_OFF)
-        if is_a_way_to_freeze and (_may_be_finished(suspect) or holder.built_at < self.began):
+        if is_a_way_to_freeze and (suspect.may_be_finished or holder.built_at < self.began):
             return Verdict(reason)
-        spans = _cuts.cause(cut) + _cuts.effect(cut)
-        return Verdict(
-            reason, _cuts.fix(cut), spans + span("related", holder.built, "this optimizer holds them")
+        spans = (
+            _cuts.cause(cut) + _cuts.effect(cut) + span("related", holder.built, "this optimizer holds them")
         )
+        return Verdict(reason, _cuts.fix(cut), spans)
+
+    def _without_update(self, suspect: Suspect, all_suspects: list[Suspect]) -> Verdict | None:
+        if suspect.holder:
+            return self._without_step(suspect.life, suspect.holder)
+        trainers = [each for each in self.recorder.steps.trainers if each.steps]
+        if sum(each.steps for each in trainers) < ENOUGH:
+            return None
+        home = suspect.home
+        is_in_trained_model = home is not None and home.model in self._unmoved.trained_models
+        if home and home.hidden_in and is_in_trained_model and home.is_training and not suspect.life.loaded:
+            return _hidden(suspect, home)
+        if suspect.life.arrivals < ENOUGH:
+            return _made_anew(suspect.life, [each.life for each in all_suspects], is_in_trained_model)
+        # An optimizer that has had nothing to apply is the likeliest to have been meant for them.
+        trainer = min(trainers, key=lambda each: each.has_had_gradients)
+        return self._left_out(suspect, trainer, is_in_trained_model)
 
     def _without_step(self, life: Life, holder: Trainer) -> Verdict | None:
-        cleared = self._cleared_before_step.get(holder)
+        cleared = self._cleared_too_soon.get(holder)
         if cleared and not holder.has_had_gradients:
             reason = "the gradients are cleared before the step can use them"
             return Verdict(reason, Fix.CLEAR_EARLIER, span("cause", cleared, "cleared here"))
         if holder.steps or holder.built_at < self.began or self.recorder.lives.has_scaler or life.was_read:
             return None
-        return Verdict(
-            "the optimizer never stepped", Fix.CALL_STEP, span("cause", holder.built, "built here")
-        )
+        spans = span("cause", holder.built, "built here")
+        return Verdict("the optimizer never stepped", Fix.CALL_STEP, spans)
 
-    def _without_update(self, suspect: Suspect) -> Verdict | None:
-        life, home = suspect.life, suspect.home
-        if suspect.holder:
-            return self._without_step(life, suspect.holder)
-        trainers = [each for each in self.recorder.steps.trainers if each.steps]
-        if not trainers or sum(each.steps for each in trainers) < _ENOUGH:
-            return None
-        trainer = min(trainers, key=lambda each: each.has_had_gradients)
-        reason = "gradients arrive, but no optimizer applies them"
-        built = span("cause", trainer.built, "this optimizer does not hold them")
-
-        if (
-            home
-            and home.hidden_in
-            and home.model in self._trained_models
-            and home.is_training
-            and not life.loaded
-        ):
-            hidden = (
-                span(
-                    "cause",
-                    _line_that_hides(life, home),
-                    f"`parameters()` does not look into `{home.hidden_in}`",
-                )
-                or built
-            )
-            return (
-                None
-                if life.was_read and not suspect.is_parameter
-                else Verdict(reason, _unhide(suspect, home), hidden)
-            )
-        if life.arrivals < _ENOUGH:
-            twins = [
-                each for each in self._suspects if each.made == life.made and each.made_at != life.made_at
-            ]
-            is_remade = (
-                life.made
-                and life.made.in_forward
-                and any(each.key == life.key or each.storage() is None for each in twins)
-            )
-            if is_remade and not (life.was_read or life.made_by_library):
-                return Verdict(
-                    "each forward makes the layer anew",
-                    Fix.BUILD_ONCE,
-                    span("cause", life.made, "made here"),
-                )
-            return None
-        is_in_trained_model = home is not None and home.model in self._trained_models
+    def _left_out(self, suspect: Suspect, trainer: Trainer, is_in_trained_model: bool) -> Verdict | None:
+        life, built = suspect.life, span("cause", trainer.built, "this optimizer does not hold them")
         if life.made_at > trainer.built_at >= 0 and (is_in_trained_model or not trainer.has_had_gradients):
             made = span("cause", life.made, "made here, after the optimizer")
-            return Verdict(reason, Fix.OPTIMIZER_LAST, built + made)
+            return Verdict(_NOT_HELD, Fix.OPTIMIZER_LAST, built + made)
         if not trainer.has_had_gradients:
-            return Verdict(
-                reason,
-                f"{Fix.GIVE_THEM} {Fix.UNFREEZE_HELD}" if trainer.holds_frozen else Fix.GIVE_THEM,
-                built,
-            )
+            fix = f"{Fix.GIVE_THEM} {Fix.UNFREEZE_HELD}" if trainer.holds_frozen else Fix.GIVE_THEM
+            return Verdict(_NOT_HELD, fix, built)
         if life.thawed:
-            return Verdict(reason, Fix.GIVE_THEM, built + span("cause", life.thawed, "unfrozen here"))
+            return Verdict(_NOT_HELD, Fix.GIVE_THEM, built + span("cause", life.thawed, "unfrozen here"))
         # A model may serve only to pass gradients on, as to an image that is being optimized.
-        if _may_be_finished(suspect) or life.was_read or not self._trained_models:
-            return Verdict(reason) if suspect.is_parameter else None
-        return Verdict(reason, Fix.GIVE_THEM, built)
+        if suspect.may_be_finished or life.was_read or not self._unmoved.trained_models:
+            return Verdict(_NOT_HELD) if suspect.is_parameter else None
+        return Verdict(_NOT_HELD, Fix.GIVE_THEM, built)
 
 
 def _is_due(count: int) -> bool:
-    return count <= _ENOUGH or count & (count - 1) == 0
+    return count <= ENOUGH or count.bit_count() == 1
 
 
-def _may_be_finished(suspect: Suspect) -> bool:
-    """Whether its values may be those of a trained model, as opposed to random ones."""
-    life = suspect.life
-    return (
-        life.loaded
-        or life.made_by_library
-        or life.made_at < 0
-        or bool(suspect.home and not suspect.home.is_training)
-    )
+def _made_anew(life: Life, all_lives: list[Life], is_in_trained_model: bool) -> Verdict | None:
+    """For a parameter with hardly any gradients: has its line made others, which are gone?"""
+    if life.made is None or life.was_read or life.made_by_library:
+        return None
+    if not (life.made.in_forward or is_in_trained_model):
+        return None
+    if not any(each.made == life.made and each.storage() is None for each in all_lives if each is not life):
+        return None
+    return Verdict("each step makes a new parameter", Fix.BUILD_ONCE, span("cause", life.made, "made here"))
 
 
-def _line_that_hides(life: Life, home: Home) -> Site | None:
-    made = life.made
+def _hidden(suspect: Suspect, home: Home) -> Verdict | None:
+    if suspect.life.was_read and not suspect.is_parameter:
+        return None  # such as the points at which a derivative is taken
+    if home.hidden_as in (Tensor, nn.Parameter):
+        fix = Fix.MAKE_PARAMETER.format(home.hidden_in)
+    else:
+        holds = "Parameter" if suspect.name.endswith("]") else "Module"
+        fix = Fix.CONTAINER.format(holds + ("Dict" if home.hidden_as is dict else "List"))
+    label = f"`parameters()` does not look into `{home.hidden_in}`"
+    return Verdict(_NOT_HELD, fix, span("cause", _line_that_hides(suspect.life.made, home), label))
+
+
+def _line_that_hides(made: Site | None, home: Home) -> Site | None:
     lines = source.lines_that_set(f".{home.hidden_in}", [made.file] if made else sites.files_seen)
     if made is None:
         return lines[0] if len(lines) == 1 else None
     return min(lines, key=lambda line: abs(line.line - made.line), default=made)
-
-
-def _unhide(suspect: Suspect, home: Home) -> str:
-    if home.hidden_as in (Tensor, nn.Parameter):
-        return Fix.MAKE_PARAMETER.format(home.hidden_in)
-    holds = "Parameter" if suspect.name.endswith("]") else "Module"
-    return Fix.CONTAINER.format(holds + ("Dict" if home.hidden_as is dict else "List"))
-
-
-def _merged(verdicts: dict[Verdict, list[Suspect]]) -> dict[Verdict, list[Suspect]]:
-    """The layers of one model are made on many lines, and are one fault if the reason and the fix are one."""
-    first: dict[object, Verdict] = {}
-    merged: dict[Verdict, list[Suspect]] = defaultdict(list)
-    for verdict, suspects in verdicts.items():
-        merged[first.setdefault((verdict.reason, verdict.fix), verdict)] += suspects
-    return merged

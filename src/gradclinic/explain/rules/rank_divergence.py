@@ -105,10 +105,8 @@ class RankDivergence(Rule):
     def evidence(self) -> Evidence | None:
         if not self.recorder.ddp.count:
             return None
-        suspicions, histories = (
-            self._suspicions("the ranks drift apart in"),
-            self.recorder.histories.as_data(),
-        )
+        suspicions = self._suspicions("the ranks drift apart in")
+        histories = self.recorder.histories.as_data()
         return Evidence(suspicions, histories, self.recorder.averaging.by_hand, tuple(sites.files_seen))
 
     def _suspicions(self, claim: str) -> list[Suspicion]:
@@ -127,10 +125,8 @@ class RankDivergence(Rule):
         if isinstance(remedy, Switch):
             advice = advise(remedy, local.modules, [local.backward.file] if local.backward else [])
             fix = sentence(f"whenever you train, {advice.words}")
-            spans = (
-                span("cause", _just_before(local.backward, advice.lines), "the wrapper is left out here")
-                or spans
-            )
+            if unwrapped := _just_before(local.backward, advice.lines):
+                spans = span("cause", unwrapped, "the wrapper is left out here")
         else:
             fix = remedy
         if local.backward and shows(spans, local.backward):
@@ -146,31 +142,30 @@ class RankDivergence(Rule):
         ranks: list[Evidence] = group.evidence(cls.kind)
         if len(ranks) < 2 or group.fell_out_of_step:
             return []
-        by_hand = set().union(*(evidence.by_hand for evidence in ranks))
-        findings = []
         wrappers = dict.fromkeys(key for evidence in ranks for key in evidence.histories)
+        findings = []
         for wrapper, members in [*wrappers, (OUTSIDE, tuple(range(len(ranks))))]:
-            peers = {rank: ranks[rank] for rank in members}
-            known = {rank: each.histories.get((wrapper, members)) for rank, each in peers.items()}
-            histories = {rank: history for rank, history in known.items() if history}
-            names = differing_weights(list(histories.values())) if len(histories) == len(members) else []
-            names = [name for name in names if Name(wrapper, name) not in by_hand]
-            borne_out = [
-                replace(suspicion.finding, ranks=(rank,))
-                for rank, evidence in peers.items()
-                for suspicion in evidence.suspicions
-                if any(
-                    _is_borne_out(name, list(peers.values()), names)
-                    for name in suspicion.norms
-                    if name.wrapper == wrapper
-                )
-            ]
-            findings += borne_out
-            if names and not borne_out:
-                reason, fix, spans = trace(histories, ranks[members[0]].files)
-                message = f"the ranks hold different values of {quoted(names)}: {reason}"
-                findings.append(cls.finding(message, fix, spans, tuple(names), members))
+            findings += cls._compare(wrapper, {rank: ranks[rank] for rank in members})
         return findings
+
+    @classmethod
+    def _compare(cls, wrapper: int, peers: dict[int, Evidence]) -> list[Finding]:
+        """The findings for one wrapper, from the ranks that share it."""
+        key, everyone = (wrapper, tuple(peers)), list(peers.values())
+        histories = {rank: each.histories[key] for rank, each in peers.items() if key in each.histories}
+        names = differing_weights(list(histories.values())) if len(histories) == len(peers) else []
+        names = [name for name in names if not any(Name(wrapper, name) in each.by_hand for each in everyone)]
+
+        findings = []
+        for rank, evidence in peers.items():
+            for finding, norms in evidence.suspicions:
+                if any(name.wrapper == wrapper and _is_borne_out(name, everyone, names) for name in norms):
+                    findings.append(replace(finding, ranks=(rank,)))
+        if findings or not names:
+            return findings
+        reason, fix, spans = trace(histories, everyone[0].files)
+        message = f"the ranks hold different values of {quoted(names)}: {reason}"
+        return [cls.finding(message, fix, spans, tuple(names), tuple(peers))]
 
 
 def _just_before(site: Site | None, lines: tuple[Site, ...]) -> Site | None:

@@ -72,18 +72,12 @@ class RepeatedData(Rule):
                 self._starts.setdefault((lap.built, lap.loop), Start(lap, reducer.members))
 
     def conclude(self) -> list[Finding]:
-        repeated = [laps[0] for laps in self._laps.values() if _repeats(laps)]
-        message = (
-            "this loader is meant to shuffle, but gave the same batches in the same order in every epoch"
-        )
-        return [
-            self.finding(
-                message,
-                Fix.SET_EPOCH if lap.order is Order.BY_EPOCH else Fix.SEED_ONCE,
-                _spans(lap, "each pass has the same order"),
-            )
-            for lap in repeated
-        ]
+        message = "this loader is meant to shuffle, but gave the same batches in every epoch"
+        findings = []
+        for lap, *_ in filter(_repeats, self._laps.values()):
+            fix = Fix.SET_EPOCH if lap.order is Order.BY_EPOCH else Fix.SEED_ONCE
+            findings.append(self.finding(message, fix, _spans(lap, "each pass has the same order")))
+        return findings
 
     def evidence(self) -> dict[tuple[Site | None, Site | None], Start] | None:
         for lap, _ in self._starts.values():
@@ -100,17 +94,15 @@ class RepeatedData(Rule):
             same = [each for each in theirs if (each.indices, each.values) == (lap.indices, lap.values)]
             if any(lap.values) and len(same) == len(members):
                 message = "every rank got the same batches, so the ranks only repeat each other's work"
-                fix = (
-                    Fix.SHARD_STREAM
-                    if lap.order is Order.STREAM
-                    else Fix.OWN_RANK
-                    if lap.is_sharded
-                    else Fix.SHARD
-                )
-                findings.append(
-                    cls.finding(message, fix, _spans(lap, "every rank reads the same batches"), ranks=members)
-                )
+                spans = _spans(lap, "every rank reads the same batches")
+                findings.append(cls.finding(message, _how_to_shard(lap), spans, ranks=members))
         return findings
+
+
+def _how_to_shard(lap: Lap) -> str:
+    if lap.order is Order.STREAM:
+        return Fix.SHARD_STREAM
+    return Fix.OWN_RANK if lap.is_sharded else Fix.SHARD
 
 
 def _repeats(laps: list[Lap]) -> bool:

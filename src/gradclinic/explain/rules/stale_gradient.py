@@ -22,14 +22,16 @@ from torch import Tensor
 
 from gradclinic.explain.findings import Finding
 from gradclinic.explain.record.effects import Effect
-from gradclinic.explain.record.events import Backward, Op, Pass
+from gradclinic.explain.record.events import Op, Pass
 from gradclinic.explain.record.homes import Homes
 from gradclinic.explain.record.lives import Life
-from gradclinic.explain.record.memory import values_of
+from gradclinic.explain.record.memory import is_zero
 from gradclinic.explain.record.recorder import Recorder
 from gradclinic.explain.record.sites import Site
 from gradclinic.explain.rules._rule import Rule
 from gradclinic.explain.wording import quoted, shows, source_of, span
+
+_MAX_NAMES = 8
 
 
 class Fix(StrEnum):
@@ -57,21 +59,16 @@ class StaleGradient(Rule):
         super().__init__(recorder)
         self._misuses: dict[Site | None, Misuse] = {}
 
-    def before_backward(self, backward: Backward) -> None:
-        """A gradient may have been zeroed out of sight, or have been zero all along."""
-        for leaf, _ in backward.leaves if backward.run.accumulates else ():
-            if leaf.grad is not None and (life := self.recorder.lives.find(leaf)) and len(life.sources) > 1:
-                is_suspect = life.used_by or life.sources[-2].served
-                if is_suspect and _is_zero(leaf.grad):
-                    life.sources, life.used_by = life.sources[-1:], None
-
     def after_update(self, op: Op, updater: int, stepped: list[tuple[Tensor, Life]]) -> None:
-        suspects = [(tensor, life) for tensor, life in stepped if life.used_by or len(life.sources) > 1]
-        misused = [
-            (tensor, found) for tensor, life in suspects if (found := self._judge(op, updater, tensor, life))
-        ]
-        if misused and self._misuses.setdefault(op.site, misused[0][1]).own is misused[0][1].own:
-            self._misuses[op.site].names.update(Homes().names([tensor for tensor, _ in misused]))
+        misused = []
+        for tensor, life in stepped:
+            is_suspect = life.used_by or len(life.sources) > 1
+            misuse = self._judge(op, updater, tensor, life) if is_suspect else None
+            if misuse and self._misuses.setdefault(op.site, misuse).own is misuse.own:
+                misused.append(tensor)
+        # Finding names is slow, and an update by hand comes here once for each weight.
+        if misused and len(names := self._misuses[op.site].names) < _MAX_NAMES:
+            names.update(Homes().names(misused))
 
     def _judge(self, op: Op, updater: int, tensor: Tensor, life: Life) -> Misuse | None:
         own = life.sources[-1]
@@ -90,7 +87,7 @@ class StaleGradient(Rule):
         """For a second update with no backward since the first."""
         if op.effect is not Effect.STEP or life.used_by is None or life.used_by.effect is not Effect.STEP:
             return True  # an update by hand may take several lines
-        if self.recorder.lives.is_cleared(tensor, life) or tensor.grad is None or _is_zero(tensor.grad):
+        if self.recorder.lives.is_cleared(tensor, life) or tensor.grad is None or is_zero(tensor.grad):
             return True
         if updater in life.sources[-1].served:
             return False
@@ -127,8 +124,3 @@ class StaleGradient(Rule):
         parameters = tuple(filter(None, misuse.names.values()))
         message = f"a step gave {quoted(misuse.names)} a gradient {what}"
         return self.finding(message, fix, spans + span("cause", step.site, label), parameters)
-
-
-def _is_zero(gradient: Tensor) -> bool:
-    values = values_of(gradient)
-    return values is not None and not values.any()

@@ -1,0 +1,88 @@
+"""Keep a list of the parameters that have yet to move, described while they can still be found."""
+
+import weakref
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from gradclinic.explain.record import memory
+from gradclinic.explain.record.homes import Home, Homes
+from gradclinic.explain.record.lives import Life
+from gradclinic.explain.record.recorder import Recorder
+from gradclinic.explain.record.steps import Trainer
+
+ENOUGH = 3  # steps, or gradients, before anything is said
+_MAX_SEARCHES = 16  # through all objects; a program may make new models without end
+
+
+@dataclass(eq=False)
+class Suspect:
+    life: Life
+    name: str
+    home: Home | None
+    holder: Trainer | None  # None if no optimizer holds it
+    is_parameter: bool
+    storage: weakref.ref[memory.Storage]
+    view: memory.View
+    norm: Tensor | None  # when it was first looked at
+
+    @property
+    def may_be_finished(self) -> bool:
+        """Whether its values may be those of a trained model, as opposed to random ones."""
+        is_in_eval_mode = self.home is not None and not self.home.is_training
+        is_of_unknown_origin = self.life.made_by_library or self.life.made_at < 0
+        return self.life.loaded or is_of_unknown_origin or is_in_eval_mode
+
+    def has_moved_unseen(self) -> bool:
+        """Compiled code, NumPy and other processes write out of the recorder's sight."""
+        now = memory.norm(memory.values_at(self.storage(), self.view))
+        return now is not None and self.norm is not None and bool(now != self.norm)
+
+
+class Unmoved:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._known: dict[Life, Suspect | None] = {}  # None for one that needs no more thought
+        self._searches = 0
+        self.trained_models: set[int] = set()  # the ids of those with a parameter in an optimizer
+
+    def suspects(self) -> list[Suspect]:
+        """Those that have still not moved, in the order in which they were made."""
+        for life, suspect in self._known.items():
+            if suspect and (life.was_updated or suspect.has_moved_unseen()):
+                self._known[life] = None
+        return sorted(filter(None, self._known.values()), key=lambda suspect: suspect.life.made_at)
+
+    def look_at(self, tensors: list[Tensor]) -> None:
+        self.suspects()
+        holders = self._holders()
+        new = []
+        for tensor in tensors:
+            life = self._recorder.lives.of(tensor)
+            if life is None or life.was_updated or life in self._known:
+                continue
+            # In a loop that accumulates, the optimizer's first step may be yet to come.
+            if not (life.key in holders and life.arrivals and life.fresh_starts < ENOUGH):
+                new.append((tensor, life))
+        if new and self._searches < _MAX_SEARCHES:
+            self._searches += 1
+            self._describe(new, holders)
+
+    def _holders(self) -> dict[int, Trainer]:
+        steps = self._recorder.steps
+        trainers = {id(optimizer): trainer for optimizer, trainer in steps.optimizers.items()}
+        return {key: trainers[holder] for key, holder in steps.holders().items() if holder in trainers}
+
+    def _describe(self, new: list[tuple[Tensor, Life]], holders: dict[int, Trainer]) -> None:
+        homes = Homes()
+        self.trained_models |= {home.model for home in map(homes.of, holders) if home}
+        names = homes.names([tensor for tensor, _ in new])
+        for (tensor, life), (name, _) in zip(new, names, strict=True):
+            home, holder, place = homes.of(life.key), holders.get(life.key), memory.locate(tensor)
+            is_parameter = isinstance(tensor, nn.Parameter)
+            has_an_older_optimizer = life.key in homes.held and holder is None
+            if place is None or has_an_older_optimizer or not (is_parameter or home or holder):
+                self._known[life] = None
+                continue
+            storage, view, norm = weakref.ref(place[0]), place[1], memory.norm_of(tensor)
+            self._known[life] = Suspect(life, name, home, holder, is_parameter, storage, view, norm)
