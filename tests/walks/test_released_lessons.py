@@ -29,7 +29,9 @@ def released(number):
 def errors_and_prints(outputs):
     """What the lesson's own code produced. The wording of pictures, reports and verdicts may improve."""
     errors = [(output.ename, output.evalue) for output in outputs if output.output_type == "error"]
-    return errors, "".join(output.text for output in outputs if output.get("name") == "stdout")
+    printed = "".join(output.text for output in outputs if output.get("name") == "stdout")
+    # One cell prints a report. Its kind, lines and lesson are compared, but not its advice or its counts.
+    return errors, re.sub(r"(?m)^(Fix: .*\n|\nWatched: .*\n)", "", printed)
 
 
 @pytest.mark.parametrize("number", LESSONS)
