@@ -254,12 +254,14 @@ def noise_added_to_the_averaged_gradients(rank):
 
 def a_line_search_on_each_ranks_own_loss(rank):
     """closure's loss"""
-    model, x = DDP(_mlp()), _batch()
-    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=1, max_eval=1, line_search_fn="strong_wolfe")
+    model, x = DDP(nn.Linear(1, 1, bias=False)), torch.ones(1)
+    optimizer = torch.optim.LBFGS(
+        model.parameters(), lr=8, max_iter=1, max_eval=9, line_search_fn="strong_wolfe"
+    )
 
     def closure():
         optimizer.zero_grad()
-        loss = (5 * model(x) - 1).pow(2).mean()
+        loss = (1 + 0.1 * rank) * (model(x) - 2).pow(2).mean()
         loss.backward()
         return loss  # cause
 
