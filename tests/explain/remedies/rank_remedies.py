@@ -285,7 +285,7 @@ def a_line_search_of_uneven_length(way):
 
 @applies(share=PARTING.SHARE_LOSS)
 def a_line_search_of_even_length(way):
-    return _line_search(way, 1.1, lr=8, max_iter=1, max_eval=9, line_search_fn="strong_wolfe")
+    return _line_search(way, 1.1, lr=30, max_iter=1, max_eval=9, line_search_fn="strong_wolfe")
 
 
 @applies(back=_cuts.Fix.PUT_OWN_BACK)
