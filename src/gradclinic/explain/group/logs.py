@@ -22,6 +22,7 @@ _COMMUNICATION = re.compile(r"gloo|NCCL|timed out|Connection (closed|reset)|moni
 
 QUIET_SECONDS = 15.0  # without a collective, after which a rank looks for proof of a hang
 SETTLE_SECONDS = 2.0  # after a failure, for the other ranks to reach their own end
+HANG = Error("timeout", "the ranks hang")
 
 
 class Terminated(BaseException):

@@ -17,10 +17,9 @@ import psutil
 from gradclinic.explain.findings import Error
 from gradclinic.explain.group import logs
 from gradclinic.explain.group.folder import Job, Process, Reader, Writer, jobs
-from gradclinic.explain.group.logs import Ending, Group, proves_hang
+from gradclinic.explain.group.logs import HANG, Ending, Group, proves_hang
 from gradclinic.explain.record.collectives import Collective, Member
 
-HANG = Error("timeout", "the ranks hang")
 MISFIT = Error("aborted", "the ranks entered collectives that do not fit each other")
 
 

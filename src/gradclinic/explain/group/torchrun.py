@@ -15,8 +15,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gradclinic.explain.findings import Error
 from gradclinic.explain.group.logs import (
+    HANG,
     QUIET_SECONDS,
     SETTLE_SECONDS,
     Ending,
@@ -79,7 +79,7 @@ class Torchrun:
         while not self._ended.wait(QUIET_SECONDS / 2):
             if seen == self._sent and proves_hang(logs := self._logs()):
                 if self._first_to("report the hang"):
-                    self._publish(logs, Ending(self._rank, Error("timeout", "the ranks hang"), hang=True))
+                    self._publish(logs, Ending(self._rank, HANG, hang=True))
                 return
             seen = self._sent
 

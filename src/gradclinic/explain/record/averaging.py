@@ -124,7 +124,7 @@ class Averaging(Listener):
                 weight.offered = Local(Gap.AUTOGRAD_GRAD, None, backward.run.op.site)
             elif not (reducer and reducer.armed):
                 local = self._why_local(reducer, backward, backward.uses_of(node), weight.averaged)
-                weight.local = local._replace(modules=reducer.built.route.modules if reducer else ())
+                weight.local = local._replace(modules=reducer.built_by.modules if reducer else ())
             if weight.start is None and (weight.local or weight.offered):
                 weight.start = weight.measure()
 

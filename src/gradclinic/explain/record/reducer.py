@@ -43,13 +43,6 @@ class Forward:
     ended: int = 0  # the ops whose ticks lie between its own and this one ran inside it
 
 
-class Built(NamedTuple):
-    """Who made a wrapper: the user's lines, and the libraries. Empty if that was before recording began."""
-
-    stack: tuple[Site, ...] = ()
-    route: Route = Route()
-
-
 class Mark(NamedTuple):
     """A parameter was marked ready."""
 
@@ -69,7 +62,7 @@ class Shortfall(NamedTuple):
     static: bool
     finds_unused: bool
     reentrant: bool  # a reentrant checkpoint brought some of the other gradients
-    built: Built
+    built_by: Route
 
 
 class Unfinished(NamedTuple):
@@ -90,7 +83,7 @@ class Reducer:
     finds_unused: bool
     members: tuple[int, ...]  # the ranks that it averages over
     identity: int  # the id of torch's own reducer
-    built: Built
+    built_by: Route  # empty if the wrapper was built before recording began
     running: Forward | None = None
     forwards: deque[Forward] = field(default_factory=lambda: deque(maxlen=64))  # those with gradients on
     armed: Op | None = None  # the forward that it is waiting to average the gradients of
@@ -154,7 +147,7 @@ class Reducer:
             static=self.static,
             finds_unused=self.finds_unused,
             reentrant=any(mark.run and mark.run.nested for marks in self.marks.values() for mark in marks),
-            built=self.built,
+            built_by=self.built_by,
         )
 
 
@@ -173,7 +166,7 @@ class Ddp(Listener):
         """Find the wrappers that were built before recording began."""
         for candidate in gc.get_objects() if dist.is_initialized() else ():
             if issubclass(type(candidate), DistributedDataParallel) and _torch.ddp_is_built(candidate):
-                self._adopt(candidate, Built())
+                self._adopt(candidate, Route())
 
     def construct(self, construct: Callable[..., None], args: Any, kwargs: Any) -> None:
         self._recorder.observe(self._note_model_check, [*args[1:], *kwargs.values()], sys._getframe(1))
@@ -181,7 +174,7 @@ class Ddp(Listener):
         self._recorder.observe(self._note_built, args[0], sys._getframe(1))
 
     def _note_built(self, ddp: Any, frame: FrameType) -> None:
-        self._adopt(ddp, Built(sites.stack(frame), sites.route(frame)))
+        self._adopt(ddp, sites.route(frame))
 
     def _note_model_check(self, arguments: list[Any], frame: FrameType) -> None:
         """The constructor's first collective, made from C++, compares the shapes of the ranks' parameters."""
@@ -193,7 +186,7 @@ class Ddp(Listener):
         sizes = tuple(parameter.numel() for parameter in trained)
         self._recorder.collectives.note_for_ddp(group, DdpTask.CHECK_MODEL, sizes, sites.here(frame))
 
-    def _adopt(self, ddp: Any, built: Built) -> None:
+    def _adopt(self, ddp: Any, built_by: Route) -> None:
         self.reducers[ddp.module] = reducer = Reducer(
             index=self.count,
             group=weakref.ref(ddp.process_group),
@@ -202,7 +195,7 @@ class Ddp(Listener):
             finds_unused=ddp.find_unused_parameters and not ddp.static_graph,
             members=tuple(dist.get_process_group_ranks(ddp.process_group)),
             identity=id(ddp.reducer),
-            built=built,
+            built_by=built_by,
         )
         self.count += 1
         for part in (self, self._recorder.averaging, self._recorder.histories):

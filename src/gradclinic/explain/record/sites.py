@@ -48,7 +48,6 @@ class Route(NamedTuple):
     """The libraries through which something came to be done."""
 
     entry: str = ""  # the function that the user's line called, such as `log` or `full_tensor`
-    entry_module: str = ""
     modules: tuple[str, ...] = ()  # all on the stack, outermost first, to two levels: `lightning.pytorch`
     asker: str = ""  # the innermost function of a library other than torch
     lines: tuple[int, ...] = ()  # of such libraries' frames, which tell one way through them from another
@@ -107,7 +106,7 @@ def stack(frame: FrameType) -> tuple[Site, ...]:
 
 
 def route(frame: FrameType) -> Route:
-    entry = entry_module = asker = ""
+    entry = asker = ""
     modules: dict[str, None] = {}
     lines = []
     under_users_line = True
@@ -124,8 +123,8 @@ def route(frame: FrameType) -> Route:
                 lines.append(each.f_lineno)
             # Decorators and private helpers are not what the user wrote.
             if under_users_line and "<" not in code.co_qualname and not code.co_name.startswith("_"):
-                entry, entry_module = code.co_name, module
-    return Route(entry, entry_module, tuple(modules)[::-1], asker, tuple(lines))
+                entry = code.co_name
+    return Route(entry, tuple(modules)[::-1], asker, tuple(lines))
 
 
 def here(frame: FrameType) -> Site | None:

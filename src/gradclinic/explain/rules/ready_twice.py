@@ -87,9 +87,7 @@ def _first_as_unused(reducer: Reducer, forward: Op, run: Pass, uses: tuple[Op, .
         if all(
             key in reducer.last_use and reducer.last_use[key].tick > earlier[0].tick for key in reducer.names
         ):
-            fix += (
-                f" {Fix.NO_SEARCH.format(advise(Switch.NO_FIND_UNUSED, reducer.built.route.modules).words)}"
-            )
+            fix += f" {Fix.NO_SEARCH.format(advise(Switch.NO_FIND_UNUSED, reducer.built_by.modules).words)}"
         spans = (
             span("cause", earlier[0].site, "this earlier forward used it, and sends the gradient") + search
         )
@@ -119,7 +117,7 @@ def _by_checkpoint(reducer: Reducer, first: Mark, second: Mark) -> Story:
 def _not_reentrant(reducer: Reducer, checkpoint: Op) -> Advice:
     """A checkpoint that a library's own layer made has its switch in that library."""
     layer = checkpoint.layer
-    modules = () if layer is None else (*reducer.built.route.modules, type(layer).__module__)
+    modules = () if layer is None else (*reducer.built_by.modules, type(layer).__module__)
     return advise(Switch.NOT_REENTRANT, modules, sites.files_seen)
 
 

@@ -80,7 +80,7 @@ class UnusedParameters(Rule):
 
 
 def _fix(shortfall: Shortfall) -> str:
-    modules = shortfall.built.route.modules
+    modules = shortfall.built_by.modules
     find_unused = advise(Switch.FIND_UNUSED, modules).words
     if shortfall.static:
         return Fix.KEEP_TO_THEM.format(advise(Switch.NO_STATIC_GRAPH, modules).words, find_unused)

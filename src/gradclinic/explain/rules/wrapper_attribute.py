@@ -79,7 +79,7 @@ class WrapperAttribute(Rule):
         ):
             message = f"`{error.name}` belongs to the module inside the {type(error.obj).__name__} wrapper"
             reducer = self.recorder.ddp.reducers.get(error.obj.module)
-            unwrap = advise(Switch.UNWRAP, reducer.built.route.modules if reducer else ())
+            unwrap = advise(Switch.UNWRAP, reducer.built_by.modules if reducer else ())
             fix = Fix.REACH_INSIDE.format(unwrap.words, error.name)
         elif error.name == "module":
             message = f"this {type(error.obj).__name__} is not wrapped, so it has no `.module`"
