@@ -319,6 +319,20 @@ def test_a_decorators_frame_leads_to_the_decorated_code():
 def test_view_base():
     x = leaf()
     assert _torch.view_base(x[:1][0]) is x and _torch.view_base(x) is x
+    assert _torch.base_of(x[:1][0]) is x and _torch.base_of(x) is None
+    y = x.exp()
+    assert _torch.node_of_base(y[0]) is _torch.node_of_base(y) is y.grad_fn
+
+
+def test_a_mode_sees_the_profilers_calls_under_these_names():
+    with Log() as log, torch.profiler.record_function("step"):
+        pass
+    assert tuple(log.names) == _torch.PROFILER_CALLS
+
+
+def test_operations_written_in_python_stand_in_these_modules():
+    functions = (nn.functional.relu, torch.einsum, torch.Tensor.split)
+    assert tuple(function.__module__ for function in functions) == _torch.OPERATION_MODULES
 
 
 def test_ddp_searches_containers_and_can_be_told_to_ignore_parameters():

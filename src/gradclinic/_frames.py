@@ -21,6 +21,7 @@ _NOTEBOOK_CELL = re.compile(r"(.*\.ipynb):cell_(\d+)")
 
 _claimed: set[str] = set()
 _claimed_folders: list[str] = []
+library_files: set[str] = set()  # of other libraries, as far as `is_users` has met them; quicker to ask
 
 
 @functools.lru_cache(maxsize=4096)
@@ -28,9 +29,12 @@ def is_users(file: str) -> bool:
     """Whether the user wrote this file, as opposed to Python, an installed package or gradclinic."""
     if file in _claimed or file.startswith(tuple(_claimed_folders)):
         return True
-    if file.startswith(_GENERATED) or file.startswith(_library_folders()):
+    if file.startswith((*_GENERATED, OWN_FOLDER)):
         return False
-    return not any(name in file for name in _LIBRARY_FOLDER_NAMES)
+    if file.startswith(_library_folders()) or any(name in file for name in _LIBRARY_FOLDER_NAMES):
+        library_files.add(file)
+        return False
+    return True
 
 
 def is_cell_name(file: str) -> bool:
@@ -59,7 +63,7 @@ def claim(file: str) -> None:
     """Count a file as the user's wherever it is installed, because it is the one that they asked about."""
     if not file.startswith(OWN_FOLDER) and not is_users(file):
         _claimed.add(file)
-        is_users.cache_clear()
+        _forget_answers()
 
 
 def claim_package(module: str) -> None:
@@ -70,12 +74,17 @@ def claim_package(module: str) -> None:
         claim(spec.origin)
     elif spec is not None:
         _claimed_folders.extend(os.path.join(folder, "") for folder in spec.submodule_search_locations or ())
-        is_users.cache_clear()
+        _forget_answers()
+
+
+def _forget_answers() -> None:
+    is_users.cache_clear()
+    library_files.clear()
 
 
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
-    folders = [OWN_FOLDER, sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+    folders = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
     # A torch that was built from source lies outside all of those.
     torch = importlib.util.find_spec("torch")
     if torch is not None and torch.submodule_search_locations:

@@ -200,8 +200,10 @@ def meeting_place(group: Any) -> str:
 # explain: calls into torch.
 
 MODULE_CALL = nn.Module._wrapped_call_impl.__code__
+# Where those of torch's operations stand that are written in Python.
+OPERATION_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
 SET_GRAD_ENABLED = "_set_grad_enabled"
-PROFILER_CALLS = ("_record_function_enter_new", "_record_function_exit")
+PROFILER_CALLS = ("_record_function_enter_new", "_record_function_exit._RecordFunction")
 # These kernels write to the parameters and leave their versions as they were.
 FUSED_STEPS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 
@@ -214,9 +216,19 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
         return list(map(tensor_version, tensors))
 
 
+# Of a view: the tensor that it is a view of. None for any other tensor.
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+
+
 def view_base(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def node_of_base(tensor: Tensor) -> Any:
+    """`view_base(tensor).grad_fn`, without running the attribute lookup of a subclass."""
+    base = object.__getattribute__(tensor, "_base")
+    return object.__getattribute__(tensor if base is None else base, "grad_fn")
 
 
 def inner_tensor(tensor: Tensor) -> Tensor:
@@ -256,7 +268,9 @@ def step_hook_count(optimizer: torch.optim.Optimizer) -> int:
 
 next_sequence_number = torch.autograd._get_sequence_nr
 running_node = torch._C._current_autograd_node
-_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+# The pack and unpack hooks that would take whatever an op saved now, or None.
+saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+HIDE_SLOTS = frozenset({"CopySlices", "CppFunction"})  # kinds of node
 
 
 class EngineRequest(NamedTuple):
@@ -281,7 +295,7 @@ def saved_attributes(node_type: Any) -> tuple[tuple[str, str], ...] | None:
 
     None if the node hides what it saved, as an in-place op on a view and a Function written in C++ do.
     """
-    if node_type.__name__ in ("CopySlices", "CppFunction"):
+    if node_type.__name__ in HIDE_SLOTS:
         return None
     if issubclass(node_type, torch.autograd.function.BackwardCFunction):
         return (("tensors", "saved_tensors"),)
@@ -309,7 +323,7 @@ def is_compiled_region(function: type) -> bool:
 
 def pack_hook() -> Callable[..., Any] | None:
     """The saved-tensor hook that would pack whatever an op saved now."""
-    hooks = _top_hooks(True)
+    hooks = saved_tensor_hooks()
     return hooks[0] if hooks else None
 
 
@@ -403,6 +417,9 @@ def put_mode(mode: TorchFunctionMode) -> bool:
 @hidden_from_compiler
 def take_mode(mode: TorchFunctionMode) -> bool:
     """Take a mode off this thread's stack, wherever it lies, and say whether it was on."""
+    if torch._C._len_torch_function_stack() == 1 and torch._C._get_function_stack_at(0) is mode:
+        torch._C._pop_torch_function_stack()
+        return True
     stack = _pop_modes()
     for each in stack:
         if each is not mode:

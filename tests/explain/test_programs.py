@@ -4,6 +4,8 @@ A program marks its own answer. `# cause` and `# origin` stand on the lines that
 unmarked line may be accused. The docstring holds words that the report must contain. A program that takes
 `rank` runs on two real ranks. The programs in `healthy*.py` look suspicious and must get no finding.
 Only a program whose docstring holds `Note: ` may get a note.
+
+A program without ranks runs a second time after a quiet backward, when the recorder leaves slots unread.
 """
 
 import inspect
@@ -27,6 +29,10 @@ PROGRAMS = [
 ]
 
 
+def on_ranks(program):
+    return "rank" in inspect.signature(program).parameters
+
+
 def outcome(program):
     """All that a caller could notice of a run: its error or result, and the random numbers that come next."""
     torch.manual_seed(0)
@@ -38,13 +44,15 @@ def outcome(program):
     return result, torch.rand(2).tolist()
 
 
-def run_here(program):
+def run_here(program, after_quiet_pass=False):
     expected, expected_random = outcome(program)
     reports = []
 
     def recorded():
         with gradclinic.explain() as report:
             reports.append(report)
+            if after_quiet_pass:
+                torch.ones(1, requires_grad=True).sum().backward()
             return program()
 
     result, random = outcome(recorded)
@@ -63,9 +71,15 @@ def hangs_are_looked_for_early(monkeypatch):
 
 @pytest.mark.parametrize(("kind", "program"), PROGRAMS)
 def test_the_report_names_the_marked_lines_or_stays_silent(kind, program):
-    on_ranks = "rank" in inspect.signature(program).parameters
-    report = explain_ranks(program, timeout=20) if on_ranks else run_here(program)
+    check(explain_ranks(program, timeout=20) if on_ranks(program) else run_here(program), kind, program)
 
+
+@pytest.mark.parametrize(("kind", "program"), [each for each in PROGRAMS if not on_ranks(each.values[1])])
+def test_the_report_is_the_same_when_slots_are_left_unread(kind, program):
+    check(run_here(program, after_quiet_pass=True), kind, program)
+
+
+def check(report, kind, program):
     assert bool(report.notes) == ("Note: " in (program.__doc__ or "")), report
     for words in filter(None, (program.__doc__ or "").split(" ... ")):
         assert words in repr(report)

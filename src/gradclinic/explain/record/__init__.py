@@ -4,7 +4,9 @@ events                      the facts, and the events that carry them to a liste
 recorder                    starts and stops the parts below, and tells the listeners
 patches                     the table of all that is replaced in torch while recording
 calls, backward, steps      follow each op, each backward pass and each optimizer
-nodes, saved                what each node remembers: who made it, what it saved, who freed it
+routine, reach              the short way for an op that only reads; what lies behind the roots of a pass
+origins, nodes              what each node remembers (who made it, who freed it), and how it comes to know
+slots, saved, deferral      what each node has saved, the writes that land on it, and when to look
 snapshots, checkpoints      the values of saved tensors, where a write may move no version
 cuts                        where a tensor lost its graph
 lives, terms, loaders       each weight's gradients and updates; the terms of a loss; the order of the data

@@ -12,6 +12,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from gradclinic.explain.record import memory
 from gradclinic.explain.record.effects import Effect
@@ -20,6 +21,7 @@ from gradclinic.explain.record.memory import Storage, View
 from gradclinic.explain.record.names import Names
 from gradclinic.explain.record.reducer import Reducer
 from gradclinic.explain.record.sites import Site
+from gradclinic.explain.record.steps import parameters_of
 from gradclinic.explain.record.weak import WeakMap
 
 if TYPE_CHECKING:
@@ -158,8 +160,8 @@ class Averaging(Listener):
                 if key in reducer.names:
                     weight.local, weight.offered, weight.averaged = None, None, True
 
-    def after_zero_grad(self, parameters: list[Tensor], site: Site | None) -> None:
-        for weight in filter(None, map(self._find, parameters)) if self._weights else ():
+    def after_zero_grad(self, owner: Optimizer | nn.Module, to_none: bool) -> None:
+        for weight in filter(None, map(self._find, parameters_of(owner))):
             weight.local = None
 
     # Writes.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -16,7 +17,8 @@ from gradclinic.explain.record import sites
 from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.events import Backward, Listener, Op, Pass, next_tick
 from gradclinic.explain.record.memory import tensors_in
-from gradclinic.explain.record.nodes import Origin, origin_of
+from gradclinic.explain.record.origins import Origin, origin_of, site_of_node
+from gradclinic.explain.record.reach import LEAF, Survey, nodes_behind
 from gradclinic.explain.record.sites import Site
 from gradclinic.graph.failures import note_failure
 from gradclinic.graph.nodes import saved_tensors, walk
@@ -24,7 +26,8 @@ from gradclinic.graph.nodes import saved_tensors, walk
 if TYPE_CHECKING:
     from gradclinic.explain.record.recorder import Recorder
 
-_LEAF = Origin(edges=())  # no call makes a leaf's node and no pass frees it, so they all share this history
+_BACKWARD = Effect.BACKWARD  # looked up once, because an enum's members are slow to reach
+_is_folded = operator.attrgetter("is_folded")
 
 
 class Passes:
@@ -36,13 +39,14 @@ class Passes:
     def run_engine(self, engine: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Around the engine, which both `backward()` and `autograd.grad()` end in."""
         recorder, thread = self._recorder, threading.get_ident()
-        backward = recorder.observe(self._begin, args, kwargs)
+        backward, survey = recorder.observe(self._begin, args, kwargs) or (None, None)
         outermost = _torch.running_node() is None
         # torch takes the mode off on the way here, but checkpoints and hooks run the user's code in backward.
         was_off = _torch.put_mode(recorder.calls)
         try:
             if outermost:
-                sites.waiting_in_backward[thread] = sys._getframe(1)
+                with recorder.deferral.lock:
+                    sites.waiting_in_backward[thread] = sys._getframe(1)
             gradients = engine(*args, **kwargs)
         except BaseException as error:
             if backward is not None:
@@ -54,49 +58,54 @@ class Passes:
             if was_off:
                 _torch.take_mode(recorder.calls)
         if backward is not None:
-            recorder.observe(self._end, backward, gradients)
+            recorder.observe(self._end, backward, survey, gradients)
         return gradients
 
-    def _begin(self, args: Any, kwargs: Any) -> Backward:
+    def _begin(self, args: Any, kwargs: Any) -> tuple[Backward, Survey | None]:
         request = _torch.engine_request(args, kwargs)
         name = "backward" if request.accumulates else "autograd.grad"
         outer = _torch.running_node()
         checkpoint = None if outer is None else origin_of(outer).op
         if checkpoint is None:
-            op = Op(name, Effect.BACKWARD, sites.here(sys._getframe(1)), next_tick())
+            op = Op(name, _BACKWARD, sites.here(sys._getframe(1)), next_tick())
         else:
-            op = replace(checkpoint, effect=Effect.BACKWARD, tick=next_tick())
+            op = replace(checkpoint, effect=_BACKWARD, tick=next_tick())
         if outer is None:
             self.site = op.site
         run = Pass(op, request.accumulates, frees=not request.retain_graph, nested=outer is not None)
-        nodes = _nodes_behind(request.outputs, _oldest_tick(request.inputs))
-        last = next(iter(nodes.values()), _LEAF).op
-        run.loss = last.site if last else None
-        backward = Backward(run, request.outputs, request.inputs, nodes, request.create_graph)
-        if request.inputs:
-            running = _leading_to(backward)
-            nodes = {node: origin for node, origin in nodes.items() if node in running}
-            backward = Backward(run, request.outputs, request.inputs, nodes, request.create_graph)
-        self._note_freed_unseen(nodes)
+        roots = list(map(root_of, request.outputs))
+        run.loss = _line_of(roots)
+        survey = None if request.inputs else Survey(roots)
+        backward = Backward(run, request.outputs, request.inputs, request.create_graph, [], roots)
+        if survey is None:
+            backward = _towards_inputs(backward)
+            unrecorded = [node for node, each in backward.nodes.items() if not each.op and each is not LEAF]
+        else:
+            backward.leaves, unrecorded = survey.leaves, survey.unrecorded
+        if unrecorded:
+            self._note_freed_unseen(unrecorded)
         self._recorder.tell(Listener.before_backward, backward)
-        return backward
+        return backward, survey
 
-    def _note_freed_unseen(self, nodes: dict[Any, Origin]) -> None:
+    def _note_freed_unseen(self, unrecorded: list[Any]) -> None:
         """Note what was freed before recording began. Afterwards it would look like this pass's own work."""
-        unrecorded = [node for node, origin in nodes.items() if origin.op is None and origin is not _LEAF]
-        if not unrecorded:
-            return
         old = [node for node in unrecorded if _torch.creation_order(node) < self._first_node]
         for node in walk(node for node in old if "freed" in saved_states(node)):
             origin_of(node).freed_unseen = saved_states(node) <= {"freed"}
 
-    def _end(self, backward: Backward, gradients: Any) -> None:
-        backward.gradients = tensors_in(gradients or ())
+    def _end(self, backward: Backward, survey: Survey | None, gradients: Any) -> None:
+        if gradients:
+            backward.gradients = tensors_in(gradients)
         if backward.creates_graph:
             accumulated = [leaf.grad for leaf, _ in backward.leaves] if backward.run.accumulates else []
             self._recorder.nodes.tag_gradients(backward.gradients + tensors_in(accumulated), backward.run.op)
         self._recorder.tell(Listener.after_backward, backward)
-        _mark_freed(backward.run, backward.nodes.values())
+        # Nodes that are still folded share the fate of the one that they are folded into.
+        if survey is not None and all(map(_is_folded, survey.folded)):
+            _mark_freed(backward.run, survey.origins)
+        else:
+            _mark_freed(backward.run, backward.nodes.values())
+        self._recorder.deferral.after_pass()
 
     def _fail(self, backward: Backward, error: BaseException) -> None:
         self._recorder.tell(Listener.backward_failed, backward, error)
@@ -121,23 +130,28 @@ def saved_states(node: Any) -> set[str]:
     return {saved.state for saved in saved_tensors(node)}
 
 
-def _nodes_behind(outputs: Iterable[Any], oldest_tick: int) -> dict[Any, Origin]:
-    """The nodes that lead to these outputs, depth first, but for those made before `oldest_tick`."""
-    nodes: dict[Any, Origin] = {}
-    stack = [root_of(output) for output in outputs][::-1]
-    while stack:
-        node = stack.pop()
-        if node is None or node in nodes:
-            continue
-        if type(node) is _torch.Accumulator:
-            nodes[node] = _LEAF
-            continue
-        origin = origin_of(node)
-        if origin.op is None or origin.op.tick >= oldest_tick:
-            nodes[node] = origin
-            for child, _ in reversed(origin.edges):
-                stack.append(child)
-    return nodes
+def _line_of(roots: list[Any]) -> Site | None:
+    """The line that computed the first of a pass's outputs."""
+    for root in roots:
+        if root is not None:
+            return None if type(root) is _torch.Accumulator else site_of_node(root)
+    return None
+
+
+def _towards_inputs(backward: Backward) -> Backward:
+    """The same pass, with only the nodes that run when no other gradients than its inputs' are asked for."""
+    backward.nodes = nodes_behind(backward.roots, _oldest_tick(backward.inputs))
+    asked = set(map(id, backward.inputs))
+    leaves = [
+        node for node, origin in backward.nodes.items() if origin is LEAF and id(node.variable) in asked
+    ]
+    last = set(leaves)
+    for node in filter(None, map(node_of, backward.inputs)):
+        last.update(backward.users.get(node, ()))
+    running = _with_users(last, backward)
+    narrowed = replace(backward, leaves=[(node.variable, node) for node in leaves])
+    narrowed.nodes = {node: origin for node, origin in backward.nodes.items() if node in running}
+    return narrowed
 
 
 def _oldest_tick(inputs: tuple[Any, ...]) -> int:
@@ -149,15 +163,6 @@ def _oldest_tick(inputs: tuple[Any, ...]) -> int:
     nodes = [node_of(value) for value in inputs]
     ops = [None if node is None else origin_of(node).op for node in nodes]
     return min((op.tick if op else 0 for op in ops), default=0)
-
-
-def _leading_to(backward: Backward) -> set[Any]:
-    """The nodes that run when only the gradients of the pass's inputs are asked for."""
-    asked = set(map(id, backward.inputs))
-    last = {node for leaf, node in backward.leaves if id(leaf) in asked}
-    for node in filter(None, map(node_of, backward.inputs)):
-        last.update(backward.users.get(node, ()))
-    return _with_users(last, backward)
 
 
 def _with_users(start: set[Any], backward: Backward) -> set[Any]:
@@ -174,7 +179,7 @@ def _mark_freed(run: Pass, origins: Iterable[Origin]) -> None:
     if not run.frees:
         return
     for origin in origins:
-        if origin is not _LEAF:
+        if origin is not LEAF:
             origin.freed_by = origin.freed_by or run
             origin.saved = ()
 

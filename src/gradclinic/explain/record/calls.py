@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from gradclinic import _torch
 from gradclinic._frames import is_users
-from gradclinic.explain.record.effects import CHANGES, IN_PLACE, Effect, effect_of
+from gradclinic.explain.record import effects
+from gradclinic.explain.record.effects import CHANGES, IN_PLACE, READING, Effect
 from gradclinic.explain.record.events import Call, Listener, Write, next_tick
 from gradclinic.explain.record.memory import tensors_in
 
@@ -21,8 +22,8 @@ if TYPE_CHECKING:
     from gradclinic.explain.record.recorder import Recorder
 
 # Looked up once, because every op is compared with them and an enum's members are slow to reach.
-_UNRECORDED, _PLAIN_OP, _GET_DATA = Effect.NONE, Effect.COMPUTE, Effect.GET_DATA
-_GET_GRAD = Effect.GET_GRAD
+_UNRECORDED, _GET_DATA, _GET_GRAD = Effect.NONE, Effect.GET_DATA, Effect.GET_GRAD
+_ABOUT_GRAD = (Effect.GET_GRAD, Effect.SET_GRAD)
 
 
 class Calls(TorchFunctionMode):
@@ -36,12 +37,27 @@ class Calls(TorchFunctionMode):
         kwargs = kwargs or {}
         if is_dynamo_compiling():
             return func(*args, **kwargs)
-        caller = sys._getframe(1)
-        name, effect = _identify(func, caller)
+        known = effects.identified.get(func) if type(func) in effects.PLAIN_CALLABLES else None
+        name, effect = known or effects.identify(func)
         if effect is _UNRECORDED:
             return func(*args, **kwargs)
-        call = self._recorder.observe(self._begin_op, name, effect, args, kwargs, caller)
-        return self.run(func, args, kwargs, call)
+        observe, caller = self._recorder.observe, sys._getframe(1)
+        if effect not in READING or (kwargs and effects.asks_for_write(kwargs)):
+            # Optimizers and clipping touch every `.grad` at every step, and tell nothing by it.
+            if effect in _ABOUT_GRAD and not is_users(caller.f_code.co_filename):
+                return func(*args, **kwargs)
+            return self.run(func, args, kwargs, observe(self._begin_op, name, effect, args, kwargs, caller))
+
+        # Most calls only read. Nothing has to be looked at before those.
+        first_node, tick = _torch.next_sequence_number(), next_tick()
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError as error:
+            call = observe(self.call_that_read, name, effect, args, kwargs, caller, first_node, tick)
+            observe(self._recorder.tell, Listener.call_failed, call, error)
+            raise
+        observe(self._recorder.routine.end, name, effect, args, kwargs, caller, first_node, tick, result)
+        return result
 
     @_torch.never_compile
     def run(self, func: Callable[..., Any], args: Any, kwargs: Any, call: Call | None) -> Any:
@@ -59,9 +75,16 @@ class Calls(TorchFunctionMode):
     def new_call(self, name: str, effect: Effect, args: Sequence[Any], kwargs: Any, frame: FrameType) -> Call:
         """The record of a call that is about to be made. Add what else you know, then `announce` it."""
         inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
-        targets = _targets(effect, args, kwargs, inputs) if kwargs or effect in IN_PLACE else ()
+        targets = effects.targets_of(effect, args, kwargs, inputs) if kwargs or effect in IN_PLACE else ()
         versions, first_node = _torch.versions(inputs), _torch.next_sequence_number()
         return Call(name, effect, args, frame, inputs, versions, targets, first_node, next_tick())
+
+    def call_that_read(
+        self, name: str, effect: Effect, args: Any, kwargs: Any, frame: FrameType, first_node: int, tick: int
+    ) -> Call:
+        """The record of a call that has been made, and has written nothing."""
+        inputs = tensors_in((*args, *kwargs.values()))
+        return Call(name, effect, args, frame, inputs, [], (), first_node, tick)
 
     def announce(self, call: Call) -> Call:
         if call.targets or call.effect in CHANGES:
@@ -74,7 +97,7 @@ class Calls(TorchFunctionMode):
         recorder = self._recorder
         call.result = result
         call.outputs = outputs = [result] if type(result) is Tensor else tensors_in([result])
-        versions = _torch.versions(call.inputs)
+        versions = _torch.versions(call.inputs) if call.versions else []
         if call.targets or versions != call.versions:
             announced = set(map(id, call.targets))
             for tensor, before, after in zip(call.inputs, call.versions, versions, strict=True):
@@ -82,20 +105,22 @@ class Calls(TorchFunctionMode):
                 if id(tensor) in announced or (after != before and call.function is None):
                     outputs.append(tensor)
                     recorder.tell(Listener.after_write, tensor, Write(call.op, before, after))
-        if new_nodes := _torch.next_sequence_number() - call.first_node:
-            recorder.nodes.tag_call(call, new_nodes)
+        if numbers := range(call.first_node, _torch.next_sequence_number()):
+            recorder.nodes.tag_call(call, numbers)
         if call.announced:
             recorder.tell(Listener.after_change, call)
         elif call.effect is _GET_DATA:
             recorder.saved.note_alias(outputs[0])
         elif call.effect is _GET_GRAD:
             recorder.lives.note_read(call.args[0])
-        recorder.tell(Listener.after_call, call)
+        recorder.tell(Listener.after_notable_call, call)
+        if recorder.tells_every_call:
+            recorder.tell(Listener.after_call, call)
 
     def _begin_op(self, name: str, effect: Effect, args: Any, kwargs: Any, frame: FrameType) -> Call:
         call = self.new_call(name, effect, args, kwargs, frame)
-        if effect is _PLAIN_OP and not kwargs:
-            return call
+        if effect is Effect.UNDECLARED:
+            self._recorder.deferral.before_write()
         call.moves_versions = effect is not Effect.FUSED_UPDATE
         return self.announce(call)
 
@@ -122,26 +147,3 @@ class Calls(TorchFunctionMode):
         caller = sys._getframe(1)
         call = self._recorder.observe(self._begin_op, "Variable", Effect.FROM_VALUES, args, kwargs, caller)
         return self.run(make, args, kwargs, call)
-
-
-@_torch.hidden_from_compiler
-def _identify(func: Any, caller: FrameType) -> tuple[str, Effect]:
-    """The name and effect of what a mode has been handed: a function, or a property's getter or setter."""
-    name = getattr(func, "__name__", "op")
-    if name not in ("__get__", "__set__"):
-        return name, effect_of(name)
-    attribute = getattr(func.__self__, "__name__", "")
-    # Optimizers and clipping touch every `.grad` at every step, and tell nothing by it.
-    if attribute == "grad" and not is_users(caller.f_code.co_filename):
-        return name, Effect.NONE
-    name = f".{attribute}" if name == "__get__" else f".{attribute} ="
-    return name, effect_of(name)
-
-
-def _targets(effect: Effect, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Sequence[Tensor]:
-    """The tensors that a call says it will write to."""
-    if effect in IN_PLACE or kwargs.get("inplace") is True:
-        return tensors_in(args[:1] or inputs[:1])
-    if effect is Effect.EMBED and kwargs.get("max_norm") is not None:
-        return inputs[1:2]
-    return tensors_in([kwargs.get("out")])

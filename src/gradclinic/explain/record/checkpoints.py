@@ -10,7 +10,7 @@ from torch import nn
 from gradclinic import _torch
 from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.events import Call, Listener
-from gradclinic.explain.record.nodes import origin_of
+from gradclinic.explain.record.origins import origin_of
 from gradclinic.explain.record.saved import Need, Saved
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Checkpoints(Listener):
         if call.effect is Effect.CHECKPOINT:
             self._reading.pop(threading.get_ident(), None)
 
-    def after_call(self, call: Call) -> None:
+    def after_notable_call(self, call: Call) -> None:
         if not (call.packed or self._reading):
             return
         thread, phase = threading.get_ident(), _torch.checkpoint_phase()

@@ -24,7 +24,7 @@ from gradclinic.explain.record import sites
 from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.events import Backward, Call, Listener
 from gradclinic.explain.record.memory import Storage, storage_of
-from gradclinic.explain.record.nodes import origin_of
+from gradclinic.explain.record.origins import origin_of
 from gradclinic.explain.record.sites import Site
 from gradclinic.explain.record.weak import WeakMap
 
@@ -157,7 +157,7 @@ class Cuts(Listener):
 
     # Calls.
 
-    def after_call(self, call: Call) -> None:
+    def after_notable_call(self, call: Call) -> None:
         if call.nodes and len(call.outputs) == 1:
             return  # its one result has a graph
         if call.effect in _SPECIAL:

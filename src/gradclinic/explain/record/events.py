@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradclinic import _torch
 from gradclinic.explain.record import sites
 from gradclinic.explain.record.effects import Effect
+from gradclinic.explain.record.reach import nodes_behind
 from gradclinic.explain.record.sites import Site
 
 if TYPE_CHECKING:
     from gradclinic.explain.record.cuts import Cut
     from gradclinic.explain.record.lives import Life
     from gradclinic.explain.record.loaders import Lap
-    from gradclinic.explain.record.nodes import Origin
+    from gradclinic.explain.record.origins import Origin
     from gradclinic.explain.record.reducer import Forward, Reducer
     from gradclinic.explain.record.snapshots import Snapshot
 
@@ -43,7 +43,13 @@ class Listener:
         """Such a call has returned."""
 
     def after_call(self, call: Call) -> None:
-        """A call into torch has returned. Every op comes by here, so be quick."""
+        """A call into torch has returned. While anyone listens for this, every op takes longer."""
+
+    def after_notable_call(self, call: Call) -> None:
+        """The same, without the routine calls: those that only read, and add one result to the graph."""
+
+    def after_node(self, origin: Origin) -> None:
+        """A call has made the node with this history, for its result."""
 
     def after_write(self, tensor: Tensor, write: Write) -> None:
         """A call has written to this tensor."""
@@ -81,8 +87,8 @@ class Listener:
     def after_feeding(self, lap: Lap, backward: Backward) -> None:
         """A second batch from this pass over a loader has reached a backward."""
 
-    def after_zero_grad(self, parameters: list[Tensor], site: Site | None) -> None:
-        """An optimizer or a module has cleared the gradients of these parameters."""
+    def after_zero_grad(self, owner: Optimizer | nn.Module, to_none: bool) -> None:
+        """An optimizer or a module has cleared its gradients, by setting them to None or to zero."""
 
     def before_ddp_forward(self, reducer: Reducer, forward: Forward) -> None:
         """A DDP wrapper has been called."""
@@ -115,7 +121,14 @@ class Op:
     site: Site | None
     tick: int  # later calls have higher ticks
     _layer: weakref.ref[nn.Module] | None = None
+    numbers: range = range(0)  # the sequence numbers of the nodes that it made
     thread: int | None = None  # known for an optimizer's step
+
+    @classmethod
+    def at(cls, frame: FrameType, name: str, effect: Effect, tick: int) -> Op:
+        """The op that this frame is calling."""
+        site, layer = sites.locate(frame)
+        return cls(name, effect, site, tick, None if layer is None else weakref.ref(layer))
 
     @property
     def layer(self) -> nn.Module | None:
@@ -140,7 +153,7 @@ class Call:
     moves_versions: bool = True  # False for a fused step
     result: Any = None
     outputs: Sequence[Tensor] = ()
-    nodes: Sequence[Any] = ()  # that it made, the output's first
+    nodes: Sequence[Any] = ()  # that it made for its results
     packed: bool = False  # whether saved-tensor hooks took what those nodes saved
     announced: bool = False  # with `before_change`
     known_op: Op | None = None
@@ -149,9 +162,7 @@ class Call:
     def op(self) -> Op:
         """What is kept of the call. Finding its line takes time, so that waits until somebody asks."""
         if self.known_op is None:
-            site, layer = sites.locate(self.frame)
-            reference = None if layer is None else weakref.ref(layer)
-            self.known_op = Op(self.name, self.effect, site, self.tick, reference)
+            self.known_op = Op.at(self.frame, self.name, self.effect, self.tick)
         return self.known_op
 
 
@@ -183,10 +194,16 @@ class Backward:
     run: Pass
     outputs: tuple[Any, ...]
     inputs: tuple[Any, ...]  # whose gradients are asked for; empty for all leaves
-    nodes: dict[Any, Origin]  # that the engine will run, each with its history
     creates_graph: bool
+    leaves: list[tuple[Tensor, Any]]  # that it reaches, each with its node
+    roots: list[Any]  # the nodes of the outputs
     gradients: list[Tensor] = field(default_factory=list)  # what autograd.grad returned
     raised_at: Any = None  # the node that raised, once a listener has found it
+
+    @functools.cached_property
+    def nodes(self) -> dict[Any, Origin]:
+        """The nodes that the engine runs, each with its history. Slow to find, so ask only at need."""
+        return nodes_behind(self.roots)
 
     @functools.cached_property
     def users(self) -> dict[Any, list[Any]]:
@@ -196,11 +213,6 @@ class Backward:
             for child, _ in origin.edges:
                 users.setdefault(child, []).append(node)
         return users
-
-    @functools.cached_property
-    def leaves(self) -> list[tuple[Tensor, Any]]:
-        """The leaves that it reaches, each with its node."""
-        return [(node.variable, node) for node in self.nodes if type(node) is _torch.Accumulator]
 
     def uses_of(self, node: Any) -> list[Op]:
         """The recorded ops that took this node's result, or this leaf."""

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from gradclinic._frames import OWN_FOLDER, is_users
 from gradclinic.explain.record import sites
@@ -113,8 +114,8 @@ class Lives(Listener):
             return write.op.tick > life.sources[-1].op.tick
         return life.used_by is not None and write.op.tick > life.used_by.tick > life.sources[-1].op.tick
 
-    def after_zero_grad(self, parameters: list[Tensor], site: Site | None) -> None:
-        for parameter in parameters:
+    def after_zero_grad(self, owner: Optimizer | nn.Module, to_none: bool) -> None:
+        for parameter in () if to_none else parameters_of(owner):
             if parameter.grad is not None and (life := self.find(parameter)):
                 life.sources, life.used_by = [], None
 
@@ -135,8 +136,12 @@ class Lives(Listener):
     def after_step(self, step: Step) -> None:
         if step.nested:
             return
-        stepped = [(each, self.of(each)) for each in parameters_of(step.optimizer) if each.grad is not None]
-        self._update(step.op, id(step.optimizer), [(each, life) for each, life in stepped if life])
+        stepped = [
+            (each, life)
+            for each in parameters_of(step.optimizer)
+            if each.grad is not None and (life := self.of(each))
+        ]
+        self._update(step.op, id(step.optimizer), stepped)
 
     def _update(self, op: Op, updater: int, stepped: list[tuple[Tensor, Life]]) -> None:
         self._recorder.tell(Listener.after_update, op, updater, stepped)

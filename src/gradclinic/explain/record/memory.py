@@ -12,9 +12,9 @@ Storage = torch.UntypedStorage
 # How a tensor reads its storage: dtype, offset, shape, strides, and whether it conjugates and negates.
 View = tuple[torch.dtype, Any, tuple[int, ...], tuple[int, ...], bool, bool]
 
-_PLAIN = (Tensor, nn.Parameter)
+PLAIN = frozenset({Tensor, nn.Parameter})
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
-_NEVER_TENSORS = frozenset({int, float, bool, str, type(None)})
+NEVER_TENSORS = frozenset({int, float, bool, str, type(None)})
 # Judging a list by its first item spares a walk through data such as `torch.tensor(a_million_numbers)`.
 _MAY_HOLD_TENSORS = (Tensor, list, tuple, slice, type(None), type(...))
 
@@ -24,9 +24,9 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
         kind = type(value)
-        if kind in _PLAIN:
+        if kind in PLAIN:
             found.append(value)
-        elif kind in _NEVER_TENSORS:
+        elif kind in NEVER_TENSORS:
             continue
         elif issubclass(kind, Tensor):
             found.append(value)
@@ -38,14 +38,14 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 def storage_of(tensor: Tensor) -> Storage | None:
     """The memory that a tensor shares with its views and aliases; None for sparse and lazy tensors."""
     try:
-        return (tensor if type(tensor) in _PLAIN else _torch.inner_tensor(tensor)).untyped_storage()
+        return (tensor if type(tensor) in PLAIN else _torch.inner_tensor(tensor)).untyped_storage()
     except (RuntimeError, ValueError):
         return None
 
 
 def locate(tensor: Tensor) -> tuple[Storage, View] | None:
     """Where a tensor's values lie; None if they lie in no single strided block."""
-    if type(tensor) not in _PLAIN:
+    if type(tensor) not in PLAIN:
         tensor = _torch.inner_tensor(tensor)
     try:
         dtype = tensor.dtype

@@ -1,88 +1,73 @@
-"""Each node's history: the call that made it, what it saved, and the pass that freed it.
-
-The history lives in the node's own `metadata`. It goes when the node goes, and a later block can read it.
-"""
+"""Give each new node its history."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from gradclinic import _torch
-from gradclinic.explain.record import memory
-from gradclinic.explain.record.events import Call, Op, Pass
-from gradclinic.explain.record.saved import Need, Saved
-from gradclinic.explain.record.sites import Site
-from gradclinic.explain.record.snapshots import MAX_FOREIGN_BYTES
+from gradclinic.explain.record.events import Call, Listener, Op
+from gradclinic.explain.record.origins import KEY, Origin, origin_of, unfold
 
 if TYPE_CHECKING:
     from gradclinic.explain.record.recorder import Recorder
 
-_KEY = "gradclinic"
-_IN_SLOT = Need.SLOT
-
-
-@dataclass(slots=True, eq=False, weakref_slot=True)
-class Origin:
-    """A node's history."""
-
-    # The node's `next_functions`. Holding them keeps a deep graph safe to free: see `graph.nodes.edges_of`.
-    edges: tuple[tuple[Any, int], ...]
-    op: Op | None = None  # None if it was made before recording began, or out of the recorder's sight
-    saved: tuple[Saved, ...] = ()
-    saves: bool | None = None  # whether it saved anything, where the node itself will not tell
-    freed_by: Pass | None = None
-    freed_unseen: bool = False  # by a pass before recording began
-    failed_inside: bool = False  # the pass that its own backward started has just raised
-
-
-def origin_of(node: Any) -> Origin:
-    metadata = node.metadata
-    return metadata.get(_KEY) or metadata.setdefault(_KEY, Origin(node.next_functions))
-
-
-def site_of_node(node: Any) -> Site | None:
-    op = origin_of(node).op
-    return op.site if op else None
-
-
-def read_slot(node: Any, slot: str) -> list[Tensor]:
-    """The tensors in one of a node's slots; none if they are freed or stale. No hook may guard the slot."""
-    attribute = dict(_torch.saved_attributes(node.__class__) or ())[slot]
-    try:
-        return memory.tensors_in([getattr(node, attribute)])
-    except RuntimeError:
-        return []
+_MAX_FOLDED = 64  # of one call. More may be a deep chain, which is only safe to free if each has a history.
 
 
 class Nodes:
-    """Gives each new node its history."""
-
     def __init__(self, recorder: Recorder) -> None:
-        self._saved, self._snapshots = recorder.saved, recorder.snapshots
+        self._recorder = recorder
+        self._slots, self._deferral = recorder.slots, recorder.deferral
 
-    def tag_call(self, call: Call, count: int) -> None:
-        """Note the call on the nodes that it made, which have the `count` sequence numbers from its first."""
-        first, end, op = call.first_node, call.first_node + count, call.op
-        call.packed = _torch.pack_hook() is not None
-        nodes: list[Any] = []
-        call.nodes = nodes
-        edges: list[tuple[Any, int]] = [(output.grad_fn, 0) for output in call.outputs]
-        while edges:
-            node = edges.pop()[0]
-            if (
-                node is not None
-                and first <= _torch.creation_order(node) < end
-                and _KEY not in (entries := node.metadata)
-            ):
-                entries[_KEY] = origin = self._new_origin(node, op, call.packed, call)
-                nodes.append(node)
-                if len(nodes) == count:
-                    return
-                edges += origin.edges
+    def tag_call(self, call: Call, numbers: range) -> None:
+        """Note a call on all the nodes that it made."""
+        call.op.numbers, call.packed = numbers, _torch.pack_hook() is not None
+        call.nodes = []
+        for node in [output.grad_fn for output in call.outputs]:
+            # Another result may have the same node, or a call inside this one may have made it.
+            if node is not None and _torch.creation_order(node) in numbers and origin_of(node).op is None:
+                origin_of(node).op = call.op
+                call.nodes.append(node)
+        for node in call.nodes:
+            self._read(node, origin_of(node), call.op, call)
+
+    def tag_result(self, result: Tensor, node: Any, op: Op) -> None:
+        """Note a routine call on the new node of its only result."""
+        origin = node.metadata.setdefault(KEY, Origin(node.next_functions, op))
+        if origin.op is not op:
+            return  # a tensor subclass has passed the call on to a custom Function
+        count = len(op.numbers)
+        if not self._deferral.is_on or count > _MAX_FOLDED:
+            self._read(node, origin, op)
+            return
+        origin.is_unread = True
+        self._deferral.note(origin)
+        if self._recorder.tells_nodes:
+            self._recorder.tell(Listener.after_node, origin)
+        if count == 1:
+            return
+        origin.is_folded = True
+        # The base of a view can be reached without the view, so it needs a history of its own.
+        base = _torch.base_of(result)
+        if (
+            base is not None
+            and base.grad_fn is not None
+            and _torch.creation_order(base.grad_fn) in op.numbers
+        ):
+            self.tag_result(base, base.grad_fn, op)
+
+    def _read(self, node: Any, origin: Origin, op: Op, call: Call | None = None) -> None:
+        """Note what the node of a result has saved, and do the same for the inner nodes behind it."""
+        self._slots.read(node, origin, op, call)
+        self._deferral.note(origin)
+        self._recorder.tell(Listener.after_node, origin)
+        if len(op.numbers) > 1:
+            origin.is_folded = True
+            for inner, inner_origin in unfold(origin).items():
+                self._slots.read(inner, inner_origin, op, call)
 
     def tag_gradients(self, gradients: Iterable[Tensor], op: Op) -> None:
         """Note a pass with `create_graph=True` on the nodes that it made.
@@ -99,41 +84,12 @@ class Nodes:
             if node in seen or type(node) is _torch.Accumulator:
                 continue
             seen.add(node)
-            origin = node.metadata.get(_KEY)
+            origin = node.metadata.get(KEY)
             if origin is None:
-                origin = node.metadata[_KEY] = self._new_origin(node, op, packed, None)
+                origin = node.metadata[KEY] = Origin(node.next_functions, op)
+                self._deferral.note(origin)
+                if not packed:
+                    self._slots.read(node, origin, op)
             # A node with a later tick comes from a hook or a custom Function's backward, inside this pass.
             if origin.op is not None and origin.op.tick >= op.tick:
                 stack += [child for child, _ in origin.edges]
-
-    def _new_origin(self, node: Any, op: Op, packed: bool, call: Call | None) -> Origin:
-        origin = Origin(node.next_functions, op)
-        slots = _torch.saved_attributes(node.__class__)
-        if slots is None:
-            touched = [*call.inputs, *call.outputs] if call else []
-            guesses = [self._saved.watch(tensor, Need.GUESS, "", op) for tensor in touched]
-            origin.saved, origin.saves = tuple(filter(None, guesses)), True
-            return origin
-        if not slots or packed:
-            return origin  # reading a packed slot would run the hooks
-        function = _torch.function_class(node)
-        if function is not None and _torch.reads_saved_tensors_once(function):
-            return origin
-        for slot, attribute in slots:
-            try:
-                value = getattr(node, attribute)
-            except RuntimeError:  # the call itself has already overwritten it
-                continue
-            for tensor in value if type(value) is tuple else (value,):
-                if tensor is not None and (saved := self._saved.watch(tensor, _IN_SLOT, slot, op)):
-                    origin.saved += (saved,)
-                    if not tensor.requires_grad:
-                        self._copy_if_foreign(saved.storage())
-        if function is not None:
-            origin.saves = bool(origin.saved)
-        return origin
-
-    def _copy_if_foreign(self, storage: memory.Storage | None) -> None:
-        # Memory that torch may not resize belongs to someone else, such as NumPy.
-        if storage is not None and not storage.resizable() and storage.nbytes() <= MAX_FOREIGN_BYTES:
-            self._snapshots.take_foreign(storage)

@@ -19,6 +19,7 @@ from gradclinic.explain.record.calls import Calls
 from gradclinic.explain.record.checkpoints import Checkpoints
 from gradclinic.explain.record.collectives import Collectives
 from gradclinic.explain.record.cuts import Cuts
+from gradclinic.explain.record.deferral import Deferral
 from gradclinic.explain.record.events import Listener
 from gradclinic.explain.record.histories import Histories
 from gradclinic.explain.record.lives import Lives
@@ -26,7 +27,9 @@ from gradclinic.explain.record.loaders import Loaders
 from gradclinic.explain.record.nodes import Nodes
 from gradclinic.explain.record.patches import Patches
 from gradclinic.explain.record.reducer import Ddp
+from gradclinic.explain.record.routine import Routine
 from gradclinic.explain.record.saved import SavedTensors
+from gradclinic.explain.record.slots import Slots
 from gradclinic.explain.record.snapshots import Snapshots
 from gradclinic.explain.record.steps import Steps
 from gradclinic.explain.record.tally import Tally
@@ -60,18 +63,22 @@ class Recorder:
         self.follows_processes = False  # those that the program starts have recorders too
         self._blocks: Counter[int] = Counter()  # how many each thread has open
         self._listeners: dict[Listener, _Seat] = {}
-        self._idle: set[tuple[Listener, Any]] = (
-            set()
-        )  # with the event that each does without, or None for all
+        # Each idle listener, with the event that it does without, or None for all.
+        self._idle: set[tuple[Listener, Any]] = set()
         # The methods to call for each event: on a thread that has a block open, and on any other.
         self._handlers_by_thread: dict[int | None, Handlers] = {}
         self._handlers: Handlers = {}
+        self.tells_every_call = False  # someone listens for `after_call`
+        self.tells_nodes = False  # or for `after_node`
 
         self.patches = Patches()
         self.snapshots = Snapshots(self)
-        self.saved = SavedTensors(on_filed=self.snapshots.add)
+        self.saved = SavedTensors(self)
+        self.slots = Slots(self)
+        self.deferral = Deferral(self)
         self.nodes = Nodes(self)
         self.calls = Calls(self)
+        self.routine = Routine(self)
         self.passes = Passes(self)
         self.steps = Steps(self)
         self.cuts = Cuts(self)
@@ -165,6 +172,9 @@ class Recorder:
             self._idle = {idle for idle in self._idle if idle[0] is not listener}
             self._index_listeners()
 
+    def is_idle(self, listener: Listener) -> bool:
+        return (listener, None) in self._idle
+
     def set_idle(self, listener: Listener, is_idle: bool, event: Any = None) -> None:
         """Spare a listener one event, or all, for a time. Even a call that returns at once costs every op."""
         if ((listener, event) in self._idle) != is_idle:
@@ -175,6 +185,8 @@ class Recorder:
     def _index_listeners(self) -> None:
         seats = {each: seat for each, seat in self._listeners.items() if (each, None) not in self._idle}
         self._handlers = _handlers_of(list(seats), self._idle)
+        self.tells_every_call = bool(self._handlers[Listener.after_call])
+        self.tells_nodes = bool(self._handlers[Listener.after_node])
         threads = {seat.thread for seat in seats.values() if seat.thread is not None}
         self._handlers_by_thread = {
             thread: _handlers_of(

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING
@@ -23,6 +22,7 @@ from gradclinic.explain.record.memory import Storage, View
 from gradclinic.explain.record.weak import WeakMap
 
 if TYPE_CHECKING:
+    from gradclinic.explain.record.recorder import Recorder
     from gradclinic.explain.record.snapshots import Snapshot
 
 _MAX_UNFILED = 4096
@@ -77,8 +77,8 @@ class _History:
 class SavedTensors(Listener):
     """Links each saved tensor to the writes to its storage, through whichever view or alias they come."""
 
-    def __init__(self, on_filed: Callable[[Saved, Storage], None]) -> None:
-        self._on_filed = on_filed
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._histories: WeakMap[Storage, _History] = WeakMap()
         # Most saved tensors are freed before the next write, so they are filed by storage only then.
         self._unfiled: deque[weakref.ref[Saved]] = deque()
@@ -108,7 +108,7 @@ class SavedTensors(Listener):
             saved.fate = fates.setdefault(saved.version, Fate())
             if len(fates) > _MAX_VERSIONS:
                 del fates[next(iter(fates))]
-            self._on_filed(saved, storage)
+            self._recorder.snapshots.add(saved, storage)
 
     def last_write(self, storage: Storage | None) -> Write | None:
         history = self._histories.get(storage)
@@ -120,6 +120,7 @@ class SavedTensors(Listener):
 
     def before_change(self, call: Call) -> None:
         if call.targets or call.effect in (Effect.SET_DATA, Effect.TO_NUMPY):
+            self._recorder.deferral.before_write()
             self.file()
 
     def note_alias(self, alias: Tensor) -> None:
@@ -143,6 +144,14 @@ class SavedTensors(Listener):
                 history.fates[version].alias_write = write
             else:
                 history.fates.pop(version).write = write
+
+    def note_harmless_writes(self, call: Call) -> None:
+        """A call has written to its targets while no recorded node was waiting for its backward."""
+        op, histories = call.op, self._histories
+        for tensor, before in zip(call.targets, call.versions, strict=True):
+            if (storage := memory.storage_of(tensor)) is not None:
+                history = histories.get(storage) or self._history(storage)
+                history.last_write = Write(op, before, _torch.tensor_version(tensor))
 
     def _history(self, storage: Storage) -> _History:
         return self._histories.get(storage) or self._histories.setdefault(storage, _History())

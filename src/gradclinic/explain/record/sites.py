@@ -11,11 +11,12 @@ from typing import NamedTuple
 from torch import nn
 
 from gradclinic import _torch
-from gradclinic._frames import OWN_FOLDER, is_users
+from gradclinic._frames import OWN_FOLDER, is_users, library_files
 
 # The frames beyond these files' are those that started the user's program, and no part of it.
 _RUNNERS = {os.path.join(OWN_FOLDER, name) for name in ("as_main.py", "as_notebook.py")}
 
+_MODULE_CALL = _torch.MODULE_CALL
 _NO_LIBRARIES = {"gradclinic", "__main__", *sys.stdlib_module_names}
 
 # For each thread that waits for a backward to end, the frame in which it waits.
@@ -139,14 +140,15 @@ def locate(start: FrameType) -> tuple[Site | None, nn.Module | None]:
     frame: FrameType | None = start
     while frame is not None:
         code = frame.f_code
-        if code is _torch.MODULE_CALL:
+        if code is _MODULE_CALL:
             if layer is None:
                 layer = frame.f_locals["self"]
-        elif is_users(code.co_filename):
-            if code.co_name != "__torch_function__":  # a mode of the user's only passes the call on
+        elif code.co_filename not in library_files:
+            if code.co_filename in _RUNNERS:
+                return None, layer
+            # A mode of the user's only passes the call on.
+            if is_users(code.co_filename) and code.co_name != "__torch_function__":
                 return _running_site(frame, _caller_of(frame)), layer
-        elif code.co_filename in _RUNNERS:
-            return None, layer
         frame = frame.f_back
     waiting = _waiting_frame()
     if waiting is None or waiting is start:

@@ -98,6 +98,7 @@ class Snapshots(Listener):
         return resize(*args, **kwargs)
 
     def _forget(self, storage: Storage) -> None:
+        self._recorder.deferral.before_write()
         self._recorder.saved.file()
         self._watches.discard(storage)
 

@@ -12,7 +12,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from gradclinic.explain.record.recorder import Recorder
 
 _OWN_HOOKS = 2
+_STEP = Effect.STEP  # looked up once, because an enum's members are slow to reach
 
 
 @dataclass(eq=False)
@@ -48,6 +49,7 @@ class Trainer:
 class _Running:
     step: Step
     frame: FrameType  # of torch's wrapper around `step`, which calls the hooks
+    is_fused: bool
     update: Call | None = None  # while the mode is off
 
 
@@ -80,11 +82,12 @@ class Steps:
     def _begin(self, optimizer: Optimizer, args: Any, kwargs: Any, frame: FrameType) -> Any:
         """Start on a step. Returns what a pre-hook does: other arguments for the step, or None."""
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        name = f"{'fused ' if _is_fused(optimizer) else ''}{type(optimizer).__name__}.step"
+        is_fused = _is_fused(optimizer)
+        name = f"{'fused ' if is_fused else ''}{type(optimizer).__name__}.step"
         stack = self._running.setdefault(threading.get_ident(), [])
-        op = Op(name, Effect.STEP, sites.here(frame), next_tick())
+        op = Op(name, _STEP, sites.here(frame), next_tick(), thread=sites.owning_thread())
         step = Step(optimizer, op, has_closure=callable(closure), nested=bool(stack))
-        running = _Running(step, frame)
+        running = _Running(step, frame, is_fused)
         stack.append(running)
         self._recorder.tell(Listener.before_step, step)
 
@@ -112,20 +115,30 @@ class Steps:
         return loss
 
     def _begin_update(self, running: _Running) -> None:
-        calls, step = self._recorder.calls, running.step
+        recorder, step = self._recorder, running.step
+        if not _torch.take_mode(recorder.calls):
+            return
         stepped = [parameter for parameter in parameters_of(step.optimizer) if parameter.grad is not None]
-        call = calls.new_call(step.op.name, Effect.STEP, stepped, {}, running.frame)
-        call.targets, call.moves_versions = stepped, not _is_fused(step.optimizer)
-        call.known_op = Op(step.op.name, Effect.STEP, step.op.site, call.tick, thread=sites.owning_thread())
-        if _torch.take_mode(calls):
-            running.update = call
-            calls.announce(call)
+        op = replace(step.op, tick=next_tick()) if step.has_closure else step.op
+        versions, first_node = _torch.versions(stepped), _torch.next_sequence_number()
+        call = Call(op.name, _STEP, stepped, running.frame, stepped, versions, stepped, first_node, op.tick)
+        call.known_op, call.moves_versions = op, not running.is_fused
+        running.update = call
+        recorder.deferral.before_write()
+        # It concerns nobody else if no graph waits that it could harm, and no other rank is compared with us.
+        is_alone = recorder.is_idle(recorder.averaging) and not recorder.tells_every_call
+        if not (recorder.deferral.is_on and is_alone) or step.optimizer.defaults.get("differentiable"):
+            recorder.calls.announce(call)
 
     def _end_update(self, running: _Running) -> None:
         call, running.update = running.update, None
-        if call is not None:
-            _torch.put_mode(self._recorder.calls)
+        if call is None:
+            return
+        _torch.put_mode(self._recorder.calls)
+        if call.announced:
             self._recorder.calls.end(call, None)
+        else:
+            self._recorder.saved.note_harmless_writes(call)
 
     def _end(self, frame: FrameType, returned: bool) -> None:
         """End the step that this frame began, if it began one."""
@@ -190,12 +203,12 @@ class Steps:
         finally:
             if was_on:
                 _torch.put_mode(self._recorder.calls)
-        self._recorder.observe(self._cleared, args[0])
+        self._recorder.observe(self._cleared, args[0], set_to_none is True)
 
-    def _cleared(self, owner: Optimizer | nn.Module) -> None:
+    def _cleared(self, owner: Optimizer | nn.Module, to_none: bool) -> None:
         if isinstance(owner, Optimizer) and self.optimizers.get(owner) is None:
             self._add(owner, Trainer())
-        self._recorder.tell(Listener.after_zero_grad, parameters_of(owner), sites.here(sys._getframe(1)))
+        self._recorder.tell(Listener.after_zero_grad, owner, to_none)
 
 
 def parameters_of(owner: Optimizer | nn.Module) -> list[Tensor]:

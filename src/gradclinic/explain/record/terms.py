@@ -15,7 +15,7 @@ from gradclinic.explain.record.cuts import Cut, Reason
 from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.events import Backward, Call, Listener, Op
 from gradclinic.explain.record.memory import values_of
-from gradclinic.explain.record.nodes import origin_of
+from gradclinic.explain.record.origins import origin_of
 from gradclinic.explain.record.sites import Site
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _SUBTRACTS = frozenset({"SubBackward0", "RsubBackward0", "RsubBackward1"})
 _COMBINES = _SUBTRACTS | {"AddBackward0", "StackBackward0"}
 _SCALES = frozenset({"MulBackward0", "DivBackward0"})
+ARITHMETIC = _COMBINES | _SCALES
 _PASSES_ON = _COMBINES | {
     f"{name}Backward{number}"
     for name in ("Sum", "Mean", "Neg", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Alias")
@@ -84,10 +85,10 @@ class Terms(Listener):
                 leaves = [base] if node is None else _nearest_leaves(node)
                 source.optimizers = {holders[id(leaf)] for leaf in leaves if id(leaf) in holders}
 
-    def after_call(self, call: Call) -> None:
+    def after_notable_call(self, call: Call) -> None:
         if call.nodes:
             kind = type(call.nodes[0]).__name__
-            if kind in _COMBINES and len(call.nodes) == 1:
+            if kind in _COMBINES and len(call.op.numbers) == 1:
                 self._note_constants(call)
             elif kind in _SCALES and any(not t.requires_grad and t.numel() > 1 for t in call.inputs):
                 self._weighted.add(call.op)

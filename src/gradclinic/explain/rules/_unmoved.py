@@ -55,7 +55,7 @@ class Unmoved:
 
     def look_at(self, tensors: list[Tensor]) -> None:
         self.suspects()
-        holders = self._holders()
+        holders = self._recorder.steps.holders()
         new = []
         for tensor in tensors:
             life = self._recorder.lives.of(tensor)
@@ -66,7 +66,7 @@ class Unmoved:
                 new.append((tensor, life))
         if new and self._searches < _MAX_SEARCHES:
             self._searches += 1
-            self._describe(new, holders)
+            self._describe(new, self._holders())
 
     def _holders(self) -> dict[int, Trainer]:
         steps = self._recorder.steps

@@ -11,7 +11,7 @@ from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.events import Backward, Op
 from gradclinic.explain.record.memory import Storage, storage_of
 from gradclinic.explain.record.names import Names
-from gradclinic.explain.record.nodes import site_of_node
+from gradclinic.explain.record.origins import site_of_node
 from gradclinic.explain.wording import doer
 from gradclinic.graph.nodes import leaves_among, walk
 

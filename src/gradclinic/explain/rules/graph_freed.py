@@ -22,7 +22,7 @@ from gradclinic.explain.record.backward import saved_states
 from gradclinic.explain.record.events import Backward, Pass
 from gradclinic.explain.record.memory import storage_of
 from gradclinic.explain.record.names import Names
-from gradclinic.explain.record.nodes import origin_of, site_of_node
+from gradclinic.explain.record.origins import origin_of, site_of_node
 from gradclinic.explain.rules._rule import Rule
 from gradclinic.explain.wording import cause_spans, doer, shows, span
 from gradclinic.graph.nodes import leaves_among, walk

@@ -32,8 +32,8 @@ from gradclinic import _torch
 from gradclinic.explain import source
 from gradclinic.explain.findings import Finding
 from gradclinic.explain.record import names, sites
-from gradclinic.explain.record.events import Backward, Call, Listener, Op, Step
-from gradclinic.explain.record.nodes import Origin, origin_of
+from gradclinic.explain.record.events import Backward, Listener, Op, Step
+from gradclinic.explain.record.origins import Origin, origin_of
 from gradclinic.explain.record.recorder import Recorder
 from gradclinic.explain.record.sites import Site
 from gradclinic.explain.rules._rule import Rule
@@ -83,12 +83,12 @@ class GraphLeak(Rule):
         self._leak: Leak | None = None
         self._is_settled = False  # what looked like a leak has ended, in one way or the other
 
-    def after_call(self, call: Call) -> None:
-        if self._now is None or not call.nodes:
+    def after_node(self, origin: Origin) -> None:
+        if self._now is None:
             return
-        self._now.nodes.append(weakref.ref(origin_of(call.nodes[0])))
+        self._now.nodes.append(weakref.ref(origin))
         leak = self._leak
-        if leak and not leak.has_looked and call.op.site == leak.tip.site:
+        if leak and not leak.has_looked and origin.op and origin.op.site == leak.tip.site:
             # Now the function that made the tensor is running, so its variables can be seen too.
             leak.has_looked, leak.container = True, _container(self._rounds[1].alive())
 
@@ -120,17 +120,18 @@ class GraphLeak(Rule):
 
     def _end_round(self) -> None:
         self._count += 1
-        if self._is_settled:
+        is_due = self._count < 2 * _ROUNDS or self._count % _WATCH_EVERY < 4
+        if self._is_settled or not (is_due or self._now or self._rounds):
             return
         if self._now is not None and len(self._rounds) < _ROUNDS + 2:
             self._rounds.append(self._now)
         self._drop_the_dead()
         if self._leak is None and not self._is_settled and len(self._rounds) >= _ROUNDS:
             self._leak = _describe(self._rounds)
-        is_due = self._count < 2 * _ROUNDS or self._count % _WATCH_EVERY < 4 or len(self._rounds) > 2
+        is_due = is_due or len(self._rounds) > 2
         is_looking = self._leak is None or not self._leak.has_looked
         self._now = Round() if is_due and is_looking and not self._is_settled else None
-        self.recorder.set_idle(self, self._now is None, Listener.after_call)
+        self.recorder.set_idle(self, self._now is None, Listener.after_node)
         if self._now is None and self._leak is None:
             self._rounds = []
 

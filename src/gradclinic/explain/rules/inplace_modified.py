@@ -24,7 +24,7 @@ from gradclinic.explain.findings import Finding
 from gradclinic.explain.record.events import Backward, Call, Write
 from gradclinic.explain.record.memory import Storage, storage_of
 from gradclinic.explain.record.names import Names
-from gradclinic.explain.record.nodes import origin_of, site_of_node
+from gradclinic.explain.record.origins import origin_of, site_of_node
 from gradclinic.explain.record.saved import Need
 from gradclinic.explain.rules._rule import Rule
 from gradclinic.explain.rules._writes import fix_for_write

@@ -17,11 +17,14 @@ def example():
 Fix: register every layer with its model, build the optimizer last, and keep the path to the loss attached.
 """
 
+import operator
+import sys
 from collections import defaultdict
 from enum import StrEnum
 from typing import NamedTuple
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from gradclinic.explain import source
 from gradclinic.explain.findings import Finding
@@ -40,6 +43,8 @@ from gradclinic.explain.rules._unmoved import ENOUGH, Suspect, Unmoved
 from gradclinic.explain.wording import Spans, quoted, span
 
 _NOT_HELD = "gradients arrive, but no optimizer applies them"
+
+_has_had_gradients = operator.attrgetter("has_had_gradients")
 
 
 class Fix(StrEnum):
@@ -91,8 +96,10 @@ class NeverTrained(Rule):
     def after_call(self, call: Call) -> None:
         self._blockers.after_call(call)
 
-    def after_zero_grad(self, parameters: list[Tensor], site: Site | None) -> None:
-        self._cleared = site
+    def after_zero_grad(self, owner: Optimizer | nn.Module, to_none: bool) -> None:
+        trainers = self.recorder.steps.trainers
+        if not (trainers and all(map(_has_had_gradients, trainers))):
+            self._cleared = sites.here(sys._getframe())
 
     def after_step(self, step: Step) -> None:
         trainer = self.recorder.steps.optimizers.get(step.optimizer)

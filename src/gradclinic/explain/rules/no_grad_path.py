@@ -22,7 +22,7 @@ from gradclinic.explain.record.backward import node_of
 from gradclinic.explain.record.cuts import Reason
 from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.events import Backward, Call, Op
-from gradclinic.explain.record.nodes import origin_of
+from gradclinic.explain.record.origins import origin_of
 from gradclinic.explain.record.recorder import Recorder
 from gradclinic.explain.rules import _cuts
 from gradclinic.explain.rules._rule import Rule

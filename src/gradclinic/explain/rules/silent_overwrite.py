@@ -27,10 +27,11 @@ from gradclinic.explain.record import memory
 from gradclinic.explain.record.effects import Effect
 from gradclinic.explain.record.events import Backward, Op
 from gradclinic.explain.record.names import Names
-from gradclinic.explain.record.nodes import origin_of, read_slot
+from gradclinic.explain.record.origins import origin_of
 from gradclinic.explain.record.recorder import Recorder
 from gradclinic.explain.record.saved import Need, Saved
 from gradclinic.explain.record.sites import Site
+from gradclinic.explain.record.slots import read_slot
 from gradclinic.explain.record.snapshots import Snapshot, same_values
 from gradclinic.explain.rules._rule import Rule
 from gradclinic.explain.rules._writes import fix_for_write

@@ -1,0 +1,93 @@
+"""The short way through the recorder, for the calls that make up most of any program.
+
+A routine call only reads, and adds one result to the graph. All that matters about it can be kept on that
+result's node, so no `Call` is made and no listener is told of one. This code runs for nearly every op.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from gradclinic import _torch
+from gradclinic.explain.record.effects import Effect
+from gradclinic.explain.record.events import Op
+from gradclinic.explain.record.memory import NEVER_TENSORS, PLAIN, tensors_in
+from gradclinic.explain.record.sites import locate
+from gradclinic.explain.record.slots import is_foreign
+from gradclinic.explain.record.terms import ARITHMETIC, combines
+
+if TYPE_CHECKING:
+    from gradclinic.explain.record.recorder import Recorder
+
+
+class Routine:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._ordinary: set[type] = set()  # kinds of node that neither hide their slots nor do arithmetic
+
+    def end(
+        self,
+        name: str,
+        effect: Effect,
+        args: Any,
+        kwargs: Any,
+        frame: FrameType,
+        first_node: int,
+        tick: int,
+        result: Any,
+    ) -> None:
+        """Record a call that has only read: the short way if it is routine, and else as any other call."""
+        recorder, next_node = self._recorder, _torch.next_sequence_number()
+        output = result if type(result) is Tensor else _only_tensor(result)
+        if output is not None and not recorder.tells_every_call and not _torch.saved_tensor_hooks():
+            if next_node == first_node and _hands_back(args, output):
+                return
+            node = output.grad_fn
+            is_new = node is not None and first_node <= _torch.creation_order(node) < next_node
+            if is_new and self._is_routine(node, (*args, *kwargs.values()) if kwargs else args):
+                site, layer = locate(frame)
+                layer_ref = None if layer is None else weakref.ref(layer)
+                op = Op(name, effect, site, tick, layer_ref, range(first_node, next_node))
+                recorder.nodes.tag_result(output, node, op)
+                return
+        call = recorder.calls.call_that_read(name, effect, args, kwargs, frame, first_node, tick)
+        recorder.calls.end(call, result)
+
+    def _is_routine(self, node: Any, values: Sequence[Any]) -> bool:
+        if type(node) in self._ordinary:
+            return not _any_foreign(values)
+        kind = type(node).__name__
+        if kind in ARITHMETIC:  # a constant may be a term of the loss that has lost its graph, or its weight
+            adds_number = combines(node) and float in map(type, values)
+            return not adds_number and all(each.requires_grad for each in tensors_in(values))
+        if kind in _torch.HIDE_SLOTS or _torch.function_class(node):
+            return False
+        self._ordinary.add(type(node))
+        return not _any_foreign(values)
+
+
+def _hands_back(args: Any, output: Tensor) -> bool:
+    """Whether a call has returned its argument, as `x.contiguous()` may, and so cannot have cut anything."""
+    return bool(args) and output is args[0] and (output.requires_grad or not output.is_floating_point())
+
+
+def _only_tensor(result: Any) -> Tensor | None:
+    """Attention returns its output and None."""
+    outputs = tensors_in([result])
+    return outputs[0] if len(outputs) == 1 and type(outputs[0]) is Tensor else None
+
+
+def _any_foreign(values: Sequence[Any]) -> bool:
+    """What NumPy can write to has to be copied as soon as it is saved."""
+    for value in values:
+        if type(value) in PLAIN:
+            if not value.requires_grad and is_foreign(value):
+                return True
+        elif type(value) not in NEVER_TENSORS and any(map(is_foreign, tensors_in([value]))):
+            return True
+    return False

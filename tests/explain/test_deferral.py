@@ -1,0 +1,239 @@
+"""After a quiet backward the recorder leaves slots unread, and must still say all that it would have said.
+
+Every program in `programs/` is run both ways too. Those here aim at what only this shortcut could get wrong.
+"""
+
+import gc
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn import functional
+
+import gradclinic
+from gradclinic import _torch
+from gradclinic.explain.record import effects
+from gradclinic.explain.record.origins import origin_of
+
+
+def quiet_pass():
+    torch.ones(1, requires_grad=True).sum().backward()
+
+
+def leaf(*shape):
+    return torch.linspace(1, 2, torch.Size(shape).numel()).reshape(shape).requires_grad_()
+
+
+def findings(program, after_quiet_pass):
+    torch.manual_seed(0)
+    try:
+        with gradclinic.explain() as report:
+            if after_quiet_pass:
+                quiet_pass()
+            program()
+    except RuntimeError:
+        pass
+    assert not report.notes
+    return [(each.kind, each.message, each.spans) for each in report.findings]
+
+
+def check(program, kind):
+    """The findings are the same both ways, and name the line that is marked."""
+    eager, deferred = findings(program, False), findings(program, True)
+    assert deferred == eager
+    ((found, _, spans),) = deferred
+    causes = [span.source for span in spans if span.role == "cause"]
+    assert found == kind and causes[0].endswith("# cause")
+
+
+def test_slots_are_left_unread_until_a_write_reaches_a_waiting_graph():
+    x = leaf(2)
+    with gradclinic.explain():
+        first = x.exp()
+        assert origin_of(first.grad_fn).saved
+        first.sum().backward()
+        torch.ones(2).add_(1)  # no graph is waiting
+        second = x.exp()
+        assert not origin_of(second.grad_fn).saved
+        torch.ones(2).add_(1)
+        assert origin_of(second.grad_fn).saved
+        second.sum().backward()
+        assert origin_of(x.exp().grad_fn).saved
+
+
+# Each of these makes one call, which saves the tensor that it is given: in the result's node, or behind it.
+SAVERS = {
+    "product": lambda x: x * leaf(2, 3, 4),
+    "linear": lambda x: functional.linear(x, leaf(4, 4), leaf(4)),
+    "base of a result": lambda x: functional.linear(x, leaf(4, 4), leaf(4))._base,
+    "einsum": lambda x: torch.einsum("abc,cd->abd", x, leaf(4, 4)),
+    "attention": lambda x: nn.MultiheadAttention(4, 2)(x, x, x, need_weights=False)[0],
+    "long chain": lambda x: nn.RNN(4, 4)(x.view(6, 1, 4))[0],
+}
+
+
+@pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
+def test_a_write_to_what_an_unread_node_has_saved(save):
+    def in_place():
+        x = leaf(2, 3, 4) + 1
+        loss = save(x).sum()
+        x.add_(1)  # cause
+        x.add_(1)
+        loss.backward()
+
+    def through_data():
+        x = leaf(2, 3, 4) + 1
+        loss = save(x).sum()
+        x.data.add_(1)  # cause
+        loss.backward()
+
+    check(in_place, "inplace_modified")
+    check(through_data, "silent_overwrite")
+
+
+@pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
+def test_a_second_backward_through_folded_nodes(save):
+    def program():
+        y = save(leaf(2, 3, 4))
+        y.sum().backward()  # cause
+        y.sum().backward()
+
+    check(program, "graph_freed")
+
+
+WRITES = {
+    "out": lambda x: torch.ones(3, out=x),  # cause
+    "keyword": lambda x: functional.relu(x, inplace=True),  # cause
+    "positional": lambda x: functional.leaky_relu(x, 0.1, True),  # cause
+    "item": lambda x: x.__setitem__(0, 5),  # cause
+    "initialiser": lambda x: nn.init.normal_(x),  # cause
+    "operator": lambda x: torch.ops.aten.add_.Scalar(x, 1),  # cause
+    "many": lambda x: torch._foreach_add_([x], 1),  # cause
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_every_way_of_writing_has_the_slots_read_first(write):
+    def program():
+        x = torch.full((3,), 2.0)
+        loss = (leaf(3) * x).sum()
+        write(x)
+        x.add_(1)
+        loss.backward()
+
+    check(program, "inplace_modified")
+
+
+@pytest.mark.parametrize(("fused", "kind"), [(False, "inplace_modified"), (True, "silent_overwrite")])
+def test_a_step_between_forward_and_backward(fused, kind):
+    def program():
+        weight = leaf(3)
+        optimizer = torch.optim.Adam([weight], fused=fused)
+        weight.sum().backward()
+        loss = weight.pow(3).sum()
+        optimizer.step()  # cause
+        loss.backward()
+
+    check(program, kind)
+
+
+@pytest.mark.skipif(not _torch.SLOTS_ARE_OPEN, reason="this torch does not show what a stale slot holds")
+def test_a_write_by_a_hook_during_the_pass():
+    def program():
+        x = leaf(3) + 1
+        y = x.sin()
+
+        def hook(_):
+            x.add_(1)  # cause
+
+        z = y + 1
+        z.register_hook(hook)
+        z.sum().backward()
+
+    check(program, "inplace_modified")
+
+
+def test_a_write_by_another_thread():
+    def program():
+        x = leaf(3) + 1
+        loss = x.sin().sum()
+
+        def write():
+            x.data.add_(1)  # cause
+
+        thread = threading.Thread(target=write)
+        thread.start()
+        thread.join()
+        loss.backward()
+
+    check(program, "silent_overwrite")
+
+
+def test_a_graph_that_only_an_edge_keeps_alive():
+    def program():
+        x = leaf(3) + 1
+        edge = get_gradient_edge(x.sin().sum())
+        x.data.add_(1)  # cause
+        torch.autograd.backward(edge, torch.tensor(1.0))
+
+    check(program, "silent_overwrite")
+
+
+def test_a_graph_that_the_collector_has_been_told_to_forget():
+    def program():
+        x = leaf(3) + 1
+        loss = x.sin().sum()
+        gc.freeze()
+        try:
+            x.data.add_(1)  # cause
+        finally:
+            gc.unfreeze()
+        loss.backward()
+
+    check(program, "silent_overwrite")
+
+
+def test_a_write_to_the_input_of_a_cast():
+    def program():
+        x = leaf(2, 4).bfloat16()
+        with torch.autocast("cpu"):
+            layer = nn.Linear(4, 4)
+            loss = layer(layer(x)).sum()
+        x.data.add_(1)  # cause
+        loss.backward()
+
+    check(program, "silent_overwrite")
+
+
+def test_late_reading_runs_none_of_the_programs_code():
+    calls = []
+
+    class Loud(torch.Tensor):
+        def __getattribute__(self, name):
+            calls.append(name)
+            return super().__getattribute__(name)
+
+    loud = torch.ones(1).as_subclass(Loud)
+    with gradclinic.explain() as report:
+        quiet_pass()
+        y = leaf(2).sin()
+        y.grad_fn._raw_saved_self.register_hooks(lambda x: x, lambda x: calls.append("unpack") or x)
+        calls.clear()
+        torch.ones(1).add_(1)
+    assert (calls, report.notes) == ([], [])
+    del loud
+
+
+def test_no_function_of_torchs_writes_while_it_is_taken_to_read():
+    writers = set()
+    for schema in torch._C._jit_get_all_schemas():
+        space, _, name = schema.name.partition("::")
+        is_public = any(hasattr(owner, name) for owner in (torch, torch.Tensor, functional))
+        positional = [each for each in schema.arguments if not each.kwarg_only and "Tensor" in str(each.type)]
+        writes = any(each.alias_info and each.alias_info.is_write for each in positional)
+        if space == "aten" and is_public and writes and effects.effect_of(name) in effects.READING:
+            writers.add(name)
+    # The first two change no values, and the last is TorchScript's function on lists.
+    assert writers == {"record_stream", "retain_grad", "sort"}
