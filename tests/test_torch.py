@@ -207,7 +207,7 @@ def test_stand_in_tensors_are_recognised():
     seen = []
 
     def probe(x):
-        seen.append(_torch.out_of_sight())
+        seen.append(_torch.is_transforming() or _torch.is_tracing() or _torch.tensors_are_fake())
         return x + 1
 
     probe(torch.ones(2))
@@ -322,12 +322,6 @@ def test_view_base():
     assert _torch.base_of(x[:1][0]) is x and _torch.base_of(x) is None
     y = x.exp()
     assert _torch.node_of_base(y[0]) is _torch.node_of_base(y) is y.grad_fn
-
-
-def test_a_mode_sees_the_profilers_calls_under_these_names():
-    with Log() as log, torch.profiler.record_function("step"):
-        pass
-    assert tuple(log.names) == _torch.PROFILER_CALLS
 
 
 def test_operations_written_in_python_stand_in_these_modules():

@@ -113,8 +113,10 @@ def output_shapes(node: Any) -> tuple[tuple[int, ...] | None, ...]:
     return tuple(None if meta.is_nested_tensor else tuple(meta.shape) for meta in node._input_metadata)
 
 
-# Of a node: a number that grows with each node that a thread creates.
-creation_order: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+def creation_order(node: Any) -> int:
+    """A number that grows with each node that a thread creates."""
+    number: int = node._sequence_nr()
+    return number
 
 
 def function_class(node: Any) -> type | None:
@@ -203,7 +205,6 @@ MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 # Where those of torch's operations stand that are written in Python.
 OPERATION_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
 SET_GRAD_ENABLED = "_set_grad_enabled"
-PROFILER_CALLS = ("_record_function_enter_new", "_record_function_exit._RecordFunction")
 # These kernels write to the parameters and leave their versions as they were.
 FUSED_STEPS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 
@@ -367,7 +368,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 unobserved = torch._C.DisableTorchFunction
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
-_transforming, _tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
+# Under `torch.func` and under `torch.jit.trace`, tensors are stand-ins.
+is_transforming, is_tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
 
 
 def never_compile(function: F, nor_its_calls: bool = False) -> F:
@@ -384,12 +386,8 @@ def hidden_from_compiler(function: F) -> F:
     return never_compile(function, nor_its_calls=True)
 
 
-def out_of_sight() -> bool:
-    """Whether tensors are stand-ins now: under `torch.func`, `torch.jit.trace` or the compiler."""
-    if _transforming() or _tracing():
-        return True
-    if not dispatch_mode_count():
-        return False
+def tensors_are_fake() -> bool:
+    """As they are while the compiler traces."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
@@ -417,7 +415,10 @@ def put_mode(mode: TorchFunctionMode) -> bool:
 @hidden_from_compiler
 def take_mode(mode: TorchFunctionMode) -> bool:
     """Take a mode off this thread's stack, wherever it lies, and say whether it was on."""
-    if torch._C._len_torch_function_stack() == 1 and torch._C._get_function_stack_at(0) is mode:
+    count = torch._C._len_torch_function_stack()
+    if count == 0:
+        return False
+    if count == 1 and torch._C._get_function_stack_at(0) is mode:
         torch._C._pop_torch_function_stack()
         return True
     stack = _pop_modes()

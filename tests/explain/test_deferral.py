@@ -63,6 +63,15 @@ def test_slots_are_left_unread_until_a_write_reaches_a_waiting_graph():
         assert origin_of(x.exp().grad_fn).saved
 
 
+def test_a_profiled_block_is_no_write_and_its_ops_are_seen():
+    with gradclinic.explain(), torch.profiler.profile() as profile:
+        quiet_pass()
+        with torch.profiler.record_function("forward"):
+            origin = origin_of((y := leaf(2).exp()).grad_fn)
+        assert origin.op.name == "exp" and origin.is_unread and y.requires_grad
+    assert "forward" in [event.name for event in profile.events()]
+
+
 # Each of these makes one call, which saves the tensor that it is given: in the result's node, or behind it.
 SAVERS = {
     "product": lambda x: x * leaf(2, 3, 4),

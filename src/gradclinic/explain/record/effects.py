@@ -74,7 +74,6 @@ _NAMES = {
     Effect.NONE: (
         *("dim", "size", "numel", "stride", "is_floating_point", "is_complex", "is_contiguous", "__len__"),
         *("__hash__", "untyped_storage", "data_ptr", "element_size", "backward", "grad"),
-        *_torch.PROFILER_CALLS,
     ),
     Effect.COMPUTE: (".T", ".mT", ".H", ".mH", ".real", ".imag"),
     Effect.CONVERT: ("to",),

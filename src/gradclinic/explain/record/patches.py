@@ -51,6 +51,7 @@ def table(recorder: Recorder) -> list[Row]:
         *((each, "step", recorder.histories.step_scheduler) for each in (LRScheduler, ReduceLROnPlateau)),
         (Optimizer, "zero_grad", steps.zero_grad),
         (nn.Module, "zero_grad", steps.zero_grad),
+        (torch.autograd.profiler.record_function, "__enter__", steps.enter_profiled_block),
         (torch.autograd.profiler.record_function, "__exit__", steps.leave_profiled_block),
         (nn.Module, "load_state_dict", attributes.load_state_dict),
         (*_torch.MAKE_REPLICA, attributes.replicate),

@@ -217,12 +217,14 @@ class Recorder:
 
         Nothing is done once the recorder has stopped, or while tensors are stand-ins for a tracer.
         """
-        if not self.running or _torch.out_of_sight():
+        if not self.running or _torch.is_transforming() or _torch.is_tracing():
             return None
         try:
             with _torch.unobserved():
                 if not _torch.dispatch_mode_count():
                     return action(*args)
+                if _torch.tensors_are_fake():
+                    return None
                 with _torch.without_dispatch_modes():
                     return action(*args)
         except Exception as fault:

@@ -73,11 +73,24 @@ class Steps:
         if not is_dynamo_compiling():
             self._recorder.observe(self._end, sys._getframe(1), True)
 
+    def enter_profiled_block(self, enter: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Around `record_function.__enter__`, which every step calls. Its op is slow under a mode."""
+        return self._with_mode_off(enter, args, kwargs)
+
     def leave_profiled_block(self, leave: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Around `record_function.__exit__`. A step that raises runs no post hook, but it comes by here."""
         if self._running:
             self._recorder.observe(self._end, sys._getframe(2), False)
-        return leave(*args, **kwargs)
+        return self._with_mode_off(leave, args, kwargs)
+
+    @_torch.never_compile
+    def _with_mode_off(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        was_on = _torch.take_mode(self._recorder.calls)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            if was_on:
+                _torch.put_mode(self._recorder.calls)
 
     def _begin(self, optimizer: Optimizer, args: Any, kwargs: Any, frame: FrameType) -> Any:
         """Start on a step. Returns what a pre-hook does: other arguments for the step, or None."""
@@ -197,12 +210,10 @@ class Steps:
     def zero_grad(self, clear: Callable[..., None], args: Any, kwargs: Any) -> None:
         """Around `zero_grad` of an optimizer or a module. Setting gradients to None writes to no tensor."""
         set_to_none = kwargs.get("set_to_none", args[1] if len(args) > 1 else True)
-        was_on = set_to_none is True and _torch.take_mode(self._recorder.calls)
-        try:
+        if set_to_none is True:
+            self._with_mode_off(clear, args, kwargs)
+        else:
             clear(*args, **kwargs)
-        finally:
-            if was_on:
-                _torch.put_mode(self._recorder.calls)
         self._recorder.observe(self._cleared, args[0], set_to_none is True)
 
     def _cleared(self, owner: Optimizer | nn.Module, to_none: bool) -> None:
