@@ -4,6 +4,7 @@ Every program in `programs/` is run both ways too. Those here aim at what only t
 """
 
 import gc
+import operator
 import threading
 
 import pytest
@@ -233,6 +234,18 @@ def test_late_reading_runs_none_of_the_programs_code():
         torch.ones(1).add_(1)
     assert (calls, report.notes) == ([], [])
     del loud
+
+
+@pytest.mark.parametrize(
+    "name", ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
+)
+def test_an_augmented_assignment_is_seen_as_a_write(name):
+    x = torch.ones(2, dtype=torch.float32 if name == "truediv" else torch.int64)
+    with gradclinic.explain():
+        quiet_pass()
+        y = leaf(2).exp()
+        getattr(operator, f"i{name}")(x, 1)
+        assert origin_of(y.grad_fn).saved
 
 
 def test_no_function_of_torchs_writes_while_it_is_taken_to_read():

@@ -275,3 +275,11 @@ def requires_grad_set_after_the_forward():
     score = _mlp()(x).sum()
     x.requires_grad_()  # cause
     torch.autograd.grad(score, x)
+
+
+def array_that_comes_back_before_another_number_leaves():
+    out = nn.Linear(2, 2)(torch.ones(2))
+    array = out.detach().numpy() * 2  # cause
+    back = torch.from_numpy(array).float()
+    out.sum().item()
+    back.sum().backward()

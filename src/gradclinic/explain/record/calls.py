@@ -56,6 +56,8 @@ class Calls(TorchFunctionMode):
             call = observe(self.call_that_read, name, effect, args, kwargs, caller, first_node, tick)
             observe(self._recorder.tell, Listener.call_failed, call, error)
             raise
+        if args and result is args[0] and _needs_no_mark(result):
+            return result  # nothing has happened, as when `x.to(device)` finds `x` there already
         observe(self._recorder.routine.end, name, effect, args, kwargs, caller, first_node, tick, result)
         return result
 
@@ -147,3 +149,9 @@ class Calls(TorchFunctionMode):
         caller = sys._getframe(1)
         call = self._recorder.observe(self._begin_op, "Variable", Effect.FROM_VALUES, args, kwargs, caller)
         return self.run(make, args, kwargs, call)
+
+
+@_torch.hidden_from_compiler
+def _needs_no_mark(value: Any) -> bool:
+    """Numbers with no graph may just have come back from NumPy, and `cuts` has to note that in time."""
+    return type(value) is Tensor and (value.requires_grad or not value.is_floating_point())

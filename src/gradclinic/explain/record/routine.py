@@ -45,8 +45,6 @@ class Routine:
         recorder, next_node = self._recorder, _torch.next_sequence_number()
         output = result if type(result) is Tensor else _only_tensor(result)
         if output is not None and not recorder.tells_every_call and not _torch.saved_tensor_hooks():
-            if next_node == first_node and _hands_back(args, output):
-                return
             node = output.grad_fn
             is_new = node is not None and first_node <= _torch.creation_order(node) < next_node
             if is_new and self._is_routine(node, (*args, *kwargs.values()) if kwargs else args):
@@ -69,11 +67,6 @@ class Routine:
             return False
         self._ordinary.add(type(node))
         return not _any_foreign(values)
-
-
-def _hands_back(args: Any, output: Tensor) -> bool:
-    """Whether a call has returned its argument, as `x.contiguous()` may, and so cannot have cut anything."""
-    return bool(args) and output is args[0] and (output.requires_grad or not output.is_floating_point())
 
 
 def _only_tensor(result: Any) -> Tensor | None:
