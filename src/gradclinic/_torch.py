@@ -228,7 +228,10 @@ def view_base(tensor: Tensor) -> Tensor:
 
 def node_of_base(tensor: Tensor) -> Any:
     """`view_base(tensor).grad_fn`, without running the attribute lookup of a subclass."""
-    base = object.__getattribute__(tensor, "_base")
+    try:
+        base = object.__getattribute__(tensor, "_base")
+    except RuntimeError:  # on torch 2.8, the collector also lists Python objects whose tensor is gone
+        return None
     return object.__getattribute__(tensor if base is None else base, "grad_fn")
 
 
