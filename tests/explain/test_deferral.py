@@ -80,6 +80,7 @@ SAVERS = {
     "base of a result": lambda x: functional.linear(x, leaf(4, 4), leaf(4))._base,
     "einsum": lambda x: torch.einsum("abc,cd->abd", x, leaf(4, 4)),
     "attention": lambda x: nn.MultiheadAttention(4, 2)(x, x, x, need_weights=False)[0],
+    "cell": lambda x: nn.RNNCell(4, 4)(x[0]),
     "long chain": lambda x: nn.RNN(4, 4)(x.view(6, 1, 4))[0],
 }
 

@@ -128,11 +128,13 @@ def lines_run(loop, steps):
 
     model, before = network(), sys.gettrace()
     with gradclinic.explain() as report:
+        gc.freeze()  # the recorder looks through all objects once, and what other tests left must not count
         sys.settrace(trace)
         try:
             loop(model, steps)
         finally:
             sys.settrace(before)
+            gc.unfreeze()
     # Some of the loops leak, or never clear their gradients, on purpose.
     assert {finding.kind for finding in report.findings} <= {"graph_leak", "stale_gradient"}
     assert report.notes == []

@@ -68,12 +68,13 @@ class Deferral:
 
     def _read_all(self, waiting: list[Origin]) -> None:
         """A history leads to the nodes behind its own. The last node of a graph has to be looked for."""
+        for origin in waiting:
+            unfold(origin)
         behind = [node for origin in waiting for node, _ in origin.edges]
         for node in walk([*behind, *_nodes_that_the_program_holds()]):
             origin = origin_of(node)
             if origin.op is None or not origin.is_unread or origin.freed_by:
                 continue
-            unfold(origin)
             origin.is_unread = False
             # The program may have put hooks on a slot since, and reading it would run them.
             if not any(saved.state == "packed" for saved in saved_tensors(node)):
