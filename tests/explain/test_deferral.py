@@ -73,15 +73,17 @@ def test_a_profiled_block_is_no_write_and_its_ops_are_seen():
     assert "forward" in [event.name for event in profile.events()]
 
 
+# Built beforehand, because initialising a layer is a write.
+ATTENTION, CELL, RNN = nn.MultiheadAttention(4, 2), nn.RNNCell(4, 4), nn.RNN(4, 4)
 # Each of these makes one call, which saves the tensor that it is given: in the result's node, or behind it.
 SAVERS = {
     "product": lambda x: x * leaf(2, 3, 4),
     "linear": lambda x: functional.linear(x, leaf(4, 4), leaf(4)),
     "base of a result": lambda x: functional.linear(x, leaf(4, 4), leaf(4))._base,
     "einsum": lambda x: torch.einsum("abc,cd->abd", x, leaf(4, 4)),
-    "attention": lambda x: nn.MultiheadAttention(4, 2)(x, x, x, need_weights=False)[0],
-    "cell": lambda x: nn.RNNCell(4, 4)(x[0]),
-    "long chain": lambda x: nn.RNN(4, 4)(x.view(6, 1, 4))[0],
+    "attention": lambda x: ATTENTION(x, x, x, need_weights=False)[0],
+    "cell": lambda x: CELL(x[0]),
+    "long chain": lambda x: RNN(x.view(6, 1, 4))[0],
 }
 
 
@@ -208,9 +210,9 @@ def test_a_graph_that_the_collector_has_been_told_to_forget():
 
 def test_a_write_to_the_input_of_a_cast():
     def program():
+        layer = nn.Linear(4, 4)
         x = leaf(2, 4).bfloat16()
         with torch.autocast("cpu"):
-            layer = nn.Linear(4, 4)
             loss = layer(layer(x)).sum()
         x.data.add_(1)  # cause
         loss.backward()
