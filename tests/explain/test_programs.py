@@ -18,6 +18,7 @@ import pytest
 import torch
 
 import gradclinic
+from gradclinic.explain.record import sites
 from gradclinic.ranks import launcher
 from gradclinic.script import explain_ranks
 
@@ -67,6 +68,13 @@ def roles(line):
 @pytest.fixture(autouse=True)
 def hangs_are_looked_for_early(monkeypatch):
     monkeypatch.setattr(launcher, "_QUIET_SECONDS", 0.3)
+
+
+@pytest.fixture(autouse=True)
+def the_files_of_other_tests_are_forgotten(monkeypatch):
+    """Some rules search all the user's files that the process has seen."""
+    monkeypatch.setattr(sites, "files_seen", {})
+    monkeypatch.setattr(sites, "_known_sites", {})
 
 
 @pytest.mark.parametrize(("kind", "program"), PROGRAMS)
