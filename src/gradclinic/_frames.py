@@ -11,6 +11,8 @@ import site
 import sysconfig
 
 OWN_FOLDER = os.path.dirname(__file__) + os.sep
+# The frames beyond these files' are those that started the user's program, and no part of it.
+RUNNERS = {OWN_FOLDER + "as_main.py", OWN_FOLDER + "as_notebook.py"}
 
 # Code that has no file: Python's frozen modules, what `exec` and dataclasses generate, and torch.fx graphs.
 _GENERATED = ("<frozen ", "<string>", "<eval_with_key>")
@@ -21,7 +23,8 @@ _NOTEBOOK_CELL = re.compile(r"(.*\.ipynb):cell_(\d+)")
 
 _claimed: set[str] = set()
 _claimed_folders: list[str] = []
-library_files: set[str] = set()  # of other libraries, as far as `is_users` has met them; quicker to ask
+# Files that `is_users` has said no to, but for the runners. This is quicker to ask.
+library_files: set[str] = set()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -29,9 +32,10 @@ def is_users(file: str) -> bool:
     """Whether the user wrote this file, as opposed to Python, an installed package or gradclinic."""
     if file in _claimed or file.startswith(tuple(_claimed_folders)):
         return True
-    if file.startswith((*_GENERATED, OWN_FOLDER)):
+    if file in RUNNERS:
         return False
-    if file.startswith(_library_folders()) or any(name in file for name in _LIBRARY_FOLDER_NAMES):
+    is_installed = file.startswith(_library_folders()) or any(name in file for name in _LIBRARY_FOLDER_NAMES)
+    if is_installed or file.startswith((*_GENERATED, OWN_FOLDER)):
         library_files.add(file)
         return False
     return True

@@ -113,10 +113,8 @@ def output_shapes(node: Any) -> tuple[tuple[int, ...] | None, ...]:
     return tuple(None if meta.is_nested_tensor else tuple(meta.shape) for meta in node._input_metadata)
 
 
-def creation_order(node: Any) -> int:
-    """A number that grows with each node that a thread creates."""
-    number: int = node._sequence_nr()
-    return number
+# Of a node: a number that grows with each one that a thread creates.
+creation_order: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
 
 def function_class(node: Any) -> type | None:
@@ -207,12 +205,13 @@ OPERATION_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
 SET_GRAD_ENABLED = "_set_grad_enabled"
 # These kernels write to the parameters and leave their versions as they were.
 FUSED_STEPS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
+_version_of = operator.attrgetter("_version")
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """Each tensor's count of in-place writes; 0 for an inference tensor, which keeps none."""
     try:
-        return [tensor._version for tensor in tensors]
+        return list(map(_version_of, tensors))
     except RuntimeError:
         return list(map(tensor_version, tensors))
 
@@ -368,6 +367,9 @@ def ddp_is_plain(module: nn.Module, arguments: Any) -> bool:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# This thread's stack of function modes.
+mode_count, mode_at = torch._C._len_torch_function_stack, torch._C._get_function_stack_at
+push_mode, pop_mode = torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack
 unobserved = torch._C.DisableTorchFunction
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
@@ -401,8 +403,8 @@ def put_mode(mode: TorchFunctionMode) -> bool:
     It goes under the program's own modes, which can then come and go in any order. Only the mode of
     `torch.set_default_device` stays lower, because it insists on the bottom.
     """
-    if not torch._C._len_torch_function_stack():
-        torch._C._push_on_torch_function_stack(mode)
+    if not mode_count():
+        push_mode(mode)
         return True
     stack = _pop_modes()
     was_off = mode not in stack
@@ -411,31 +413,31 @@ def put_mode(mode: TorchFunctionMode) -> bool:
         under = 1 if stack and hasattr(stack[0], "old_device") else 0
         stack.insert(under, mode)
     for each in stack:
-        torch._C._push_on_torch_function_stack(each)
+        push_mode(each)
     return was_off
 
 
 @hidden_from_compiler
 def take_mode(mode: TorchFunctionMode) -> bool:
     """Take a mode off this thread's stack, wherever it lies, and say whether it was on."""
-    count = torch._C._len_torch_function_stack()
+    count = mode_count()
     if count == 0:
         return False
-    if count == 1 and torch._C._get_function_stack_at(0) is mode:
-        torch._C._pop_torch_function_stack()
+    if count == 1 and mode_at(0) is mode:
+        pop_mode()
         return True
     stack = _pop_modes()
     for each in stack:
         if each is not mode:
-            torch._C._push_on_torch_function_stack(each)
+            push_mode(each)
     return mode in stack
 
 
 def _pop_modes() -> list[Any]:
     """Empty this thread's stack of function modes, and return them with the lowest first."""
     stack: list[Any] = []
-    while torch._C._len_torch_function_stack():
-        stack.insert(0, torch._C._pop_torch_function_stack())
+    while mode_count():
+        stack.insert(0, pop_mode())
     return stack
 
 

@@ -17,6 +17,7 @@ import gradclinic
 from gradclinic import _torch
 from gradclinic.explain.record import effects
 from gradclinic.explain.record.origins import origin_of
+from gradclinic.explain.record.reach import nodes_behind
 
 
 def quiet_pass():
@@ -114,6 +115,17 @@ def test_a_second_backward_through_folded_nodes(save):
         y.sum().backward()
 
     check(program, "graph_freed")
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_a_pass_that_creates_a_graph_takes_no_credit_for_folded_nodes():
+    x, weight = leaf(2, 3, 4), leaf(4, 4)
+    with gradclinic.explain():
+        quiet_pass()
+        y = functional.linear(x, weight)
+        y.pow(2).sum().backward(create_graph=True)
+    made_by = [origin.op.name for origin in nodes_behind([y.grad_fn]).values() if origin.op]
+    assert len(made_by) > 2 and set(made_by) == {"linear"}
 
 
 WRITES = {

@@ -43,6 +43,7 @@ def state_of_torch():
     owners = [
         *(
             torch.autograd,
+            *(torch.nn.functional, torch.functional, torch._tensor, torch.overrides),
             torch.distributed,
             torch.utils,
             torch.inference_mode,

@@ -4,6 +4,7 @@ events                      the facts, and the events that carry them to a liste
 recorder                    starts and stops the parts below, and tells the listeners
 patches                     the table of all that is replaced in torch while recording
 calls, backward, steps      follow each op, each backward pass and each optimizer
+handover                    a quicker way to the mode for torch's functions that are written in Python
 routine, reach              the short way for an op that only reads; what lies behind the roots of a pass
 origins, nodes              what each node remembers (who made it, who freed it), and how it comes to know
 slots, saved, deferral      what each node has saved, the writes that land on it, and when to look

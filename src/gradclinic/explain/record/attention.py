@@ -5,14 +5,14 @@ import types
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from gradclinic import _torch
+from gradclinic.explain.record.calls import Calls
 
 _ATTENTION_MODULES = (torch.nn.MultiheadAttention.__module__, torch.nn.TransformerEncoder.__module__)
 
 
-def overrides_class(mode: TorchFunctionMode) -> type:
+def overrides_class(mode: Calls) -> type:
     """A class for the module `torch.overrides` under which the attention layers do not see the mode.
 
     They ask `torch.overrides.has_torch_function`, and under any mode they leave their fused path for
@@ -22,12 +22,7 @@ def overrides_class(mode: TorchFunctionMode) -> type:
 
     @_torch.hidden_from_compiler
     def but_for_this_mode(arguments: Any) -> bool:
-        was_on = _torch.take_mode(mode)
-        try:
-            return original(arguments)
-        finally:
-            if was_on:
-                _torch.put_mode(mode)
+        return mode.run_unseen(original, (arguments,), {})
 
     @_torch.hidden_from_compiler
     def look_up(module: types.ModuleType) -> Any:

@@ -193,6 +193,7 @@ class Attributes(Listener):
         site = sites.site_of(frame)
         self._misreads.pop((stray, site), None)  # so that the latest read stands last
         self._misreads[stray, site] = Misread(stray, site, id(module), found, next_tick())
+        self._recorder.set_idle(self, False)
 
     # Checkpoints.
 

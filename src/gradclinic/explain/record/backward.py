@@ -97,6 +97,8 @@ class Passes:
         if gradients:
             backward.gradients = tensors_in(gradients)
         if backward.creates_graph:
+            if survey is not None:
+                nodes_behind(backward.roots)  # to unfold them: a node with no history passes for a new one
             accumulated = [leaf.grad for leaf, _ in backward.leaves] if backward.run.accumulates else []
             self._recorder.nodes.tag_gradients(backward.gradients + tensors_in(accumulated), backward.run.op)
         self._recorder.tell(Listener.after_backward, backward)
@@ -121,8 +123,10 @@ def node_of(value: Any) -> Any:
 
 def root_of(output: Any) -> Any:
     """The node at which a backward from this output starts, even if the output is a leaf."""
-    is_leaf = isinstance(output, Tensor) and output.requires_grad and output.grad_fn is None
-    return get_gradient_edge(output).node if is_leaf else node_of(output)
+    if not isinstance(output, Tensor):
+        return output.node
+    node = output.grad_fn
+    return get_gradient_edge(output).node if node is None and output.requires_grad else node
 
 
 def saved_states(node: Any) -> set[str]:

@@ -74,6 +74,16 @@ class Calls(TorchFunctionMode):
         self._recorder.observe(self.end, call, result)
         return result
 
+    @_torch.never_compile
+    def run_unseen(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Make a call with this mode off."""
+        if not _torch.mode_count() or not _torch.take_mode(self):
+            return func(*args, **kwargs)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            _torch.put_mode(self)
+
     def new_call(self, name: str, effect: Effect, args: Sequence[Any], kwargs: Any, frame: FrameType) -> Call:
         """The record of a call that is about to be made. Add what else you know, then `announce` it."""
         inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)

@@ -46,6 +46,10 @@ class Deferral:
     def after_pass(self) -> None:
         self.is_on = not self._is_ruled_out
 
+    def is_quiet(self) -> bool:
+        """Whether slots are being left unread, and no node waits that a write could harm."""
+        return self.is_on and not self._waiting()
+
     def before_write(self) -> None:
         """Something is about to write, or to hand memory to someone who may."""
         if not self._recent or not (waiting := self._waiting()):

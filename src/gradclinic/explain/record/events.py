@@ -124,12 +124,6 @@ class Op:
     numbers: range = range(0)  # the sequence numbers of the nodes that it made
     thread: int | None = None  # known for an optimizer's step
 
-    @classmethod
-    def at(cls, frame: FrameType, name: str, effect: Effect, tick: int) -> Op:
-        """The op that this frame is calling."""
-        site, layer = sites.locate(frame)
-        return cls(name, effect, site, tick, None if layer is None else weakref.ref(layer))
-
     @property
     def layer(self) -> nn.Module | None:
         """The library's module, such as a Linear, that made the call for the user."""
@@ -162,7 +156,8 @@ class Call:
     def op(self) -> Op:
         """What is kept of the call. Finding its line takes time, so that waits until somebody asks."""
         if self.known_op is None:
-            self.known_op = Op.at(self.frame, self.name, self.effect, self.tick)
+            site, layer = sites.locate(self.frame)
+            self.known_op = Op(self.name, self.effect, site, self.tick, layer)
         return self.known_op
 
 
@@ -229,6 +224,7 @@ class Step:
     has_closure: bool
     nested: bool  # inside the step of another optimizer, which wraps this one
     evaluations: int = 0  # of its closure, so far
+    updated: Sequence[Tensor] = ()  # the parameters that had a gradient; known once the step has returned
 
 
 @dataclass(slots=True, eq=False)

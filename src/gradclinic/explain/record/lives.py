@@ -136,11 +136,7 @@ class Lives(Listener):
     def after_step(self, step: Step) -> None:
         if step.nested:
             return
-        stepped = [
-            (each, life)
-            for each in parameters_of(step.optimizer)
-            if each.grad is not None and (life := self.of(each))
-        ]
+        stepped = [(each, life) for each in step.updated if (life := self.of(each))]
         self._update(step.op, id(step.optimizer), stepped)
 
     def _update(self, op: Op, updater: int, stepped: list[tuple[Tensor, Life]]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd.profiler import record_function
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 from torch.distributed.algorithms.join import Join
@@ -25,7 +27,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader
 
 from gradclinic import _torch
-from gradclinic.explain.record import attention, detours
+from gradclinic.explain.record import attention, detours, handover
 
 if TYPE_CHECKING:
     from gradclinic.explain.record.recorder import Recorder
@@ -51,8 +53,9 @@ def table(recorder: Recorder) -> list[Row]:
         *((each, "step", recorder.histories.step_scheduler) for each in (LRScheduler, ReduceLROnPlateau)),
         (Optimizer, "zero_grad", steps.zero_grad),
         (nn.Module, "zero_grad", steps.zero_grad),
-        (torch.autograd.profiler.record_function, "__enter__", steps.enter_profiled_block),
-        (torch.autograd.profiler.record_function, "__exit__", steps.leave_profiled_block),
+        # Every step calls these two, and their ops are slow under a mode.
+        (record_function, "__enter__", calls.run_unseen),
+        (record_function, "__exit__", steps.leave_profiled_block),
         (nn.Module, "load_state_dict", attributes.load_state_dict),
         (*_torch.MAKE_REPLICA, attributes.replicate),
         (DataParallel, "__setattr__", attributes.assign),
@@ -101,14 +104,19 @@ class Patches:
         self._undo.enter_context(detours.warnings_reach_us())
         self._undo.callback(setattr, torch.overrides, "__class__", type(torch.overrides))
         torch.overrides.__class__ = attention.overrides_class(recorder.calls)
+        for module in [sys.modules[name] for name in _torch.OPERATION_MODULES]:
+            handler = handover.handler(recorder.calls, module.handle_torch_function)
+            self._replace(module, "handle_torch_function", handler)
 
     def apply(self, rows: list[Row]) -> None:
         for owner, name, around in rows:
             if (id(owner), name) not in self._done:
                 self._done.add((id(owner), name))
-                replacement = self._replacement(owner, name, around)
-                self._undo.callback(_restore, owner, name, vars(owner).get(name), replacement)
-                setattr(owner, name, replacement)
+                self._replace(owner, name, self._replacement(owner, name, around))
+
+    def _replace(self, owner: Any, name: str, replacement: Any) -> None:
+        self._undo.callback(_restore, owner, name, vars(owner).get(name), replacement)
+        setattr(owner, name, replacement)
 
     def undo(self) -> None:
         self._in_force = False

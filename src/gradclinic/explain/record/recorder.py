@@ -105,7 +105,8 @@ class Recorder:
             self.loaders,
         ):
             self._listeners[part] = _Seat(None, self.note_own_fault)
-        self._idle = {(part, None) for part in (self.ddp, self.averaging, self.histories, self.loaders)}
+        for part in (self.ddp, self.averaging, self.histories, self.attributes, self.loaders):
+            self._idle.add((part, None))  # until the program gives it something to do
         self._index_listeners()
 
     # Starting and stopping.

@@ -6,7 +6,6 @@ result's node, so no `Call` is made and no listener is told of one. This code ru
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -49,8 +48,7 @@ class Routine:
             is_new = node is not None and first_node <= _torch.creation_order(node) < next_node
             if is_new and self._is_routine(node, (*args, *kwargs.values()) if kwargs else args):
                 site, layer = locate(frame)
-                layer_ref = None if layer is None else weakref.ref(layer)
-                op = Op(name, effect, site, tick, layer_ref, range(first_node, next_node))
+                op = Op(name, effect, site, tick, layer, range(first_node, next_node))
                 recorder.nodes.tag_result(output, node, op)
                 return
         call = recorder.calls.call_that_read(name, effect, args, kwargs, frame, first_node, tick)
@@ -61,8 +59,7 @@ class Routine:
             return not _any_foreign(values)
         kind = type(node).__name__
         if kind in ARITHMETIC:  # a constant may be a term of the loss that has lost its graph, or its weight
-            adds_number = combines(node) and float in map(type, values)
-            return not adds_number and all(each.requires_grad for each in tensors_in(values))
+            return _all_have_graphs(values) and not (float in map(type, values) and combines(node))
         if kind in _torch.HIDE_SLOTS or _torch.function_class(node):
             return False
         self._ordinary.add(type(node))
@@ -73,6 +70,16 @@ def _only_tensor(result: Any) -> Tensor | None:
     """Attention returns its output and None."""
     outputs = tensors_in([result])
     return outputs[0] if len(outputs) == 1 and type(outputs[0]) is Tensor else None
+
+
+def _all_have_graphs(values: Sequence[Any]) -> bool:
+    for value in values:
+        if type(value) in PLAIN:
+            if not value.requires_grad:
+                return False
+        elif type(value) not in NEVER_TENSORS and not all(each.requires_grad for each in tensors_in([value])):
+            return False
+    return True
 
 
 def _any_foreign(values: Sequence[Any]) -> bool:

@@ -145,13 +145,13 @@ class SavedTensors(Listener):
             else:
                 history.fates.pop(version).write = write
 
-    def note_harmless_writes(self, call: Call) -> None:
-        """A call has written to its targets while no recorded node was waiting for its backward."""
-        op, histories = call.op, self._histories
-        for tensor, before in zip(call.targets, call.versions, strict=True):
+    def note_harmless_writes(self, op: Op, tensors: list[Tensor], old_versions: list[int]) -> None:
+        """An op has written to these tensors while no recorded node was waiting for its backward."""
+        histories = self._histories
+        for tensor, before, after in zip(tensors, old_versions, _torch.versions(tensors), strict=True):
             if (storage := memory.storage_of(tensor)) is not None:
                 history = histories.get(storage) or self._history(storage)
-                history.last_write = Write(op, before, _torch.tensor_version(tensor))
+                history.last_write = Write(op, before, after)
 
     def _history(self, storage: Storage) -> _History:
         return self._histories.get(storage) or self._histories.setdefault(storage, _History())

@@ -1,9 +1,9 @@
 """Find the line of the user's that is running, or that raised."""
 
-import os
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Iterator
 from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
@@ -11,10 +11,7 @@ from typing import NamedTuple
 from torch import nn
 
 from gradclinic import _torch
-from gradclinic._frames import OWN_FOLDER, is_users, library_files
-
-# The frames beyond these files' are those that started the user's program, and no part of it.
-_RUNNERS = {os.path.join(OWN_FOLDER, name) for name in ("as_main.py", "as_notebook.py")}
+from gradclinic._frames import RUNNERS, is_users, library_files
 
 _MODULE_CALL = _torch.MODULE_CALL
 _NO_LIBRARIES = {"gradclinic", "__main__", *sys.stdlib_module_names}
@@ -95,7 +92,7 @@ def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
     """The user's frames, from this one outwards."""
     for each in outward(frame):
         file = each.f_code.co_filename
-        if file in _RUNNERS:
+        if file in RUNNERS:
             return
         if is_users(file):
             yield each
@@ -115,7 +112,7 @@ def route(frame: FrameType) -> Route:
         code = each.f_code
         if is_users(code.co_filename):
             under_users_line = False
-        elif code.co_filename in _RUNNERS:
+        elif code.co_filename in RUNNERS:
             break
         elif (module := each.f_globals.get("__name__", "")).partition(".")[0] not in _NO_LIBRARIES:
             modules[".".join(module.split(".")[:2])] = None
@@ -133,7 +130,7 @@ def here(frame: FrameType) -> Site | None:
     return locate(frame)[0]
 
 
-def locate(start: FrameType) -> tuple[Site | None, nn.Module | None]:
+def locate(start: FrameType) -> tuple[Site | None, weakref.ref[nn.Module] | None]:
     """The innermost line of the user's, and the library's module (a Linear, say) that is running under it."""
     # This runs for every op, so it walks the frames itself: `outward` is too slow.
     layer = None
@@ -141,10 +138,9 @@ def locate(start: FrameType) -> tuple[Site | None, nn.Module | None]:
     while frame is not None:
         code = frame.f_code
         if code is _MODULE_CALL:
-            if layer is None:
-                layer = frame.f_locals["self"]
+            layer = layer or weakref.ref(frame.f_locals["self"])
         elif code.co_filename not in library_files:
-            if code.co_filename in _RUNNERS:
+            if code.co_filename in RUNNERS:
                 return None, layer
             # A mode of the user's only passes the call on.
             if is_users(code.co_filename) and code.co_name != "__torch_function__":

@@ -8,6 +8,7 @@ is followed op by op.
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 import threading
 from collections import deque
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from gradclinic.explain.record.recorder import Recorder
 
 _OWN_HOOKS = 2
+_says_fused = operator.methodcaller("get", "fused")
 _STEP = Effect.STEP  # looked up once, because an enum's members are slow to reach
 
 
@@ -50,7 +52,8 @@ class _Running:
     step: Step
     frame: FrameType  # of torch's wrapper around `step`, which calls the hooks
     is_fused: bool
-    update: Call | None = None  # while the mode is off
+    # While the mode is off: the call that was announced, or else the op, its targets and their versions.
+    update: Call | tuple[Op, list[Tensor], list[int]] | None = None
 
 
 class Steps:
@@ -73,29 +76,16 @@ class Steps:
         if not is_dynamo_compiling():
             self._recorder.observe(self._end, sys._getframe(1), True)
 
-    def enter_profiled_block(self, enter: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Around `record_function.__enter__`, which every step calls. Its op is slow under a mode."""
-        return self._with_mode_off(enter, args, kwargs)
-
     def leave_profiled_block(self, leave: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Around `record_function.__exit__`. A step that raises runs no post hook, but it comes by here."""
         if self._running:
             self._recorder.observe(self._end, sys._getframe(2), False)
-        return self._with_mode_off(leave, args, kwargs)
-
-    @_torch.never_compile
-    def _with_mode_off(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        was_on = _torch.take_mode(self._recorder.calls)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            if was_on:
-                _torch.put_mode(self._recorder.calls)
+        return self._recorder.calls.run_unseen(leave, args, kwargs)
 
     def _begin(self, optimizer: Optimizer, args: Any, kwargs: Any, frame: FrameType) -> Any:
         """Start on a step. Returns what a pre-hook does: other arguments for the step, or None."""
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        is_fused = _is_fused(optimizer)
+        is_fused = any(map(_says_fused, optimizer.param_groups))
         name = f"{'fused ' if is_fused else ''}{type(optimizer).__name__}.step"
         stack = self._running.setdefault(threading.get_ident(), [])
         op = Op(name, _STEP, sites.here(frame), next_tick(), thread=sites.owning_thread())
@@ -131,27 +121,26 @@ class Steps:
         recorder, step = self._recorder, running.step
         if not _torch.take_mode(recorder.calls):
             return
-        stepped = [parameter for parameter in parameters_of(step.optimizer) if parameter.grad is not None]
+        step.updated = stepped = _with_gradients(step.optimizer)
         op = replace(step.op, tick=next_tick()) if step.has_closure else step.op
-        versions, first_node = _torch.versions(stepped), _torch.next_sequence_number()
-        call = Call(op.name, _STEP, stepped, running.frame, stepped, versions, stepped, first_node, op.tick)
-        call.known_op, call.moves_versions = op, not running.is_fused
-        running.update = call
-        recorder.deferral.before_write()
         # It concerns nobody else if no graph waits that it could harm, and no other rank is compared with us.
         is_alone = recorder.is_idle(recorder.averaging) and not recorder.tells_every_call
-        if not (recorder.deferral.is_on and is_alone) or step.optimizer.defaults.get("differentiable"):
-            recorder.calls.announce(call)
+        if is_alone and recorder.deferral.is_quiet() and not step.optimizer.defaults.get("differentiable"):
+            running.update = op, stepped, _torch.versions(stepped)
+            return
+        running.update = call = recorder.calls.new_call(op.name, _STEP, stepped, {}, running.frame)
+        call.known_op, call.targets, call.moves_versions = op, stepped, not running.is_fused
+        recorder.calls.announce(call)
 
     def _end_update(self, running: _Running) -> None:
-        call, running.update = running.update, None
-        if call is None:
+        update, running.update = running.update, None
+        if update is None:
             return
         _torch.put_mode(self._recorder.calls)
-        if call.announced:
-            self._recorder.calls.end(call, None)
+        if isinstance(update, Call):
+            self._recorder.calls.end(update, None)
         else:
-            self._recorder.saved.note_harmless_writes(call)
+            self._recorder.saved.note_harmless_writes(*update)
 
     def _end(self, frame: FrameType, returned: bool) -> None:
         """End the step that this frame began, if it began one."""
@@ -163,6 +152,8 @@ class Steps:
         if not stack:
             del self._running[thread]
         if returned:
+            if running.update is None:  # it was followed op by op
+                running.step.updated = _with_gradients(running.step.optimizer)
             self._end_update(running)
             self._count(running.step.optimizer)
             self._recorder.tell(Listener.after_step, running.step)
@@ -211,7 +202,7 @@ class Steps:
         """Around `zero_grad` of an optimizer or a module. Setting gradients to None writes to no tensor."""
         set_to_none = kwargs.get("set_to_none", args[1] if len(args) > 1 else True)
         if set_to_none is True:
-            self._with_mode_off(clear, args, kwargs)
+            self._recorder.calls.run_unseen(clear, args, kwargs)
         else:
             clear(*args, **kwargs)
         self._recorder.observe(self._cleared, args[0], set_to_none is True)
@@ -228,5 +219,5 @@ def parameters_of(owner: Optimizer | nn.Module) -> list[Tensor]:
     return [parameter for group in owner.param_groups for parameter in group["params"]]
 
 
-def _is_fused(optimizer: Optimizer) -> bool:
-    return any(group.get("fused") for group in optimizer.param_groups)
+def _with_gradients(optimizer: Optimizer) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]

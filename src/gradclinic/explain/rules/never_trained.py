@@ -17,7 +17,6 @@ def example():
 Fix: register every layer with its model, build the optimizer last, and keep the path to the loss attached.
 """
 
-import operator
 import sys
 from collections import defaultdict
 from enum import StrEnum
@@ -43,8 +42,6 @@ from gradclinic.explain.rules._unmoved import ENOUGH, Suspect, Unmoved
 from gradclinic.explain.wording import Spans, quoted, span
 
 _NOT_HELD = "gradients arrive, but no optimizer applies them"
-
-_has_had_gradients = operator.attrgetter("has_had_gradients")
 
 
 class Fix(StrEnum):
@@ -97,9 +94,7 @@ class NeverTrained(Rule):
         self._blockers.after_call(call)
 
     def after_zero_grad(self, owner: Optimizer | nn.Module, to_none: bool) -> None:
-        trainers = self.recorder.steps.trainers
-        if not (trainers and all(map(_has_had_gradients, trainers))):
-            self._cleared = sites.here(sys._getframe())
+        self._cleared = sites.here(sys._getframe())
 
     def after_step(self, step: Step) -> None:
         trainer = self.recorder.steps.optimizers.get(step.optimizer)
@@ -107,6 +102,8 @@ class NeverTrained(Rule):
             return
         if self._cleared and not trainer.has_had_gradients:
             self._cleared_too_soon[trainer] = self._cleared
+        all_are_fed = all(each.has_had_gradients for each in self.recorder.steps.trainers)
+        self.recorder.set_idle(self, all_are_fed, Listener.after_zero_grad)
         trainable = [each for each in parameters_of(step.optimizer) if each.requires_grad]
         self._unmoved.look_at([each for each in trainable if each.grad is None])
         self._watch({each.life.key for each in self._unmoved.suspects() if not each.life.arrivals})
@@ -125,8 +122,10 @@ class NeverTrained(Rule):
 
     def _is_a_weight(self, leaf: Tensor) -> bool:
         """As opposed to an input that requires grad, which is new in each step."""
+        if isinstance(leaf, nn.Parameter):
+            return True
         life = self.recorder.lives.find(leaf)
-        return isinstance(leaf, nn.Parameter) or (life is not None and life.arrivals > 1)
+        return life is not None and life.arrivals > 1
 
     # Judging.
 

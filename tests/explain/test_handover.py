@@ -1,0 +1,126 @@
+"""torch's functions that are written in Python take a shorter way to the recorder, and must act as before."""
+
+import contextlib
+import operator
+import traceback
+import warnings
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+import gradclinic
+from gradclinic.explain.record.origins import origin_of
+
+HEARD = []
+
+
+class Telling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        HEARD.append((func.__name__, types))
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+class TellingMode(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        HEARD.append((func.__name__, types))
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def default_device():
+    torch.set_default_device("cpu")
+    try:
+        yield
+    finally:
+        torch.set_default_device(None)
+
+
+# One from each module whose handler is replaced.
+FAILING = {
+    "nn.functional": lambda x: functional.dropout(x, p=2),
+    "functional": lambda x: torch.einsum("abc->a", x),
+    "method": lambda x: x.backward(),
+}
+settings = pytest.mark.parametrize("setting", [contextlib.nullcontext, TellingMode, default_device])
+classes = pytest.mark.parametrize("cls", [torch.Tensor, Telling])
+
+
+def both_ways(program):
+    HEARD.clear()
+    plain = program(contextlib.nullcontext), HEARD.copy()
+    HEARD.clear()
+    return plain, (program(gradclinic.explain), HEARD.copy())
+
+
+@settings
+@classes
+@pytest.mark.parametrize("call", FAILING.values(), ids=FAILING)
+def test_an_error_has_the_same_traceback(call, cls, setting):
+    x = torch.ones(2, requires_grad=True).as_subclass(cls)
+
+    def program(tool):
+        with pytest.raises((RuntimeError, ValueError)) as caught, setting(), tool():
+            call(x)
+        return str(caught.value), [(each.name, each.lineno) for each in traceback.extract_tb(caught.tb)]
+
+    plain, recorded = both_ways(program)
+    assert recorded == plain
+
+
+@settings
+@classes
+def test_subclasses_and_other_modes_hear_the_same_and_a_warning_names_the_same_line(cls, setting):
+    x = torch.ones(2, 1, requires_grad=True).as_subclass(cls)
+
+    def program(tool):
+        with warnings.catch_warnings(record=True, action="always") as caught, setting(), tool():
+            loss = functional.mse_loss(functional.relu(x), torch.zeros(2))
+            loss.backward()
+        return type(loss), loss.item(), [(each.filename, each.lineno) for each in caught]
+
+    plain, recorded = both_ways(program)
+    assert recorded == plain and plain[0][2]
+
+
+@settings
+def test_the_op_is_recorded_under_its_own_name(setting):
+    with setting(), gradclinic.explain():
+        y = functional.layer_norm(torch.ones(2, requires_grad=True), (2,))
+    op = origin_of(y.grad_fn).op
+    assert (op.name, op.site.file) == ("layer_norm", __file__)
+
+
+@pytest.mark.parametrize("combine", [operator.sub, operator.pow, operator.floordiv])
+def test_an_operator_that_declines_gives_the_same_error(combine):
+    def program(tool):
+        with pytest.raises(TypeError) as caught, tool():
+            combine(object(), torch.ones(1))
+        return str(caught.value)
+
+    plain, recorded = both_ways(program)
+    assert recorded == plain
+
+
+def test_fx_traces_the_same_graph():
+    def program(tool):
+        with tool():
+            return torch.fx.symbolic_trace(lambda x: functional.softmax(functional.relu(x), dim=0)).code
+
+    plain, recorded = both_ways(program)
+    assert recorded == plain and "softmax" in plain[0]
+
+
+def test_the_compiler_makes_one_graph_of_them():
+    def loss(x):
+        return torch.einsum("a,a->", functional.layer_norm(1 - x, (2,)), functional.softsign(x**2)).norm()
+
+    x = torch.tensor([1.0, 3.0], requires_grad=True)
+    try:
+        with gradclinic.explain():
+            result = torch.compile(loss, backend="eager", fullgraph=True)(x)
+    finally:
+        torch.compiler.reset()
+    assert result == loss(x)
