@@ -55,39 +55,26 @@ class Routine:
         recorder.calls.end(call, result)
 
     def _is_routine(self, node: Any, values: Sequence[Any]) -> bool:
+        has_constants = False
+        for value in values:
+            if type(value) in NEVER_TENSORS or (type(value) in PLAIN and value.requires_grad):
+                continue
+            for tensor in tensors_in([value]):
+                if is_foreign(tensor):
+                    return False  # what NumPy can write to has to be copied as soon as it is saved
+                has_constants = has_constants or not tensor.requires_grad
         if type(node) in self._ordinary:
-            return not _any_foreign(values)
+            return True
         kind = type(node).__name__
         if kind in ARITHMETIC:  # a constant may be a term of the loss that has lost its graph, or its weight
-            return _all_have_graphs(values) and not (float in map(type, values) and combines(node))
+            return not has_constants and not (float in map(type, values) and combines(node))
         if kind in _torch.HIDE_SLOTS or _torch.function_class(node):
             return False
         self._ordinary.add(type(node))
-        return not _any_foreign(values)
+        return True
 
 
 def _only_tensor(result: Any) -> Tensor | None:
     """Attention returns its output and None."""
     outputs = tensors_in([result])
     return outputs[0] if len(outputs) == 1 and type(outputs[0]) is Tensor else None
-
-
-def _all_have_graphs(values: Sequence[Any]) -> bool:
-    for value in values:
-        if type(value) in PLAIN:
-            if not value.requires_grad:
-                return False
-        elif type(value) not in NEVER_TENSORS and not all(each.requires_grad for each in tensors_in([value])):
-            return False
-    return True
-
-
-def _any_foreign(values: Sequence[Any]) -> bool:
-    """What NumPy can write to has to be copied as soon as it is saved."""
-    for value in values:
-        if type(value) in PLAIN:
-            if not value.requires_grad and is_foreign(value):
-                return True
-        elif type(value) not in NEVER_TENSORS and any(map(is_foreign, tensors_in([value]))):
-            return True
-    return False

@@ -125,11 +125,12 @@ class Terms(Listener):
             self.constants, self._weighted = {}, set()
 
     def before_backward(self, backward: Backward) -> None:
-        if backward.run.nested or not self.sources:
+        undecided = [source for source in self.sources.values() if source.nodes and not source.is_a_copy]
+        if backward.run.nested or not undecided:
             return
         numbers = {_torch.creation_order(node) for node in self.sum_of(backward)}
-        for source in self.sources.values():
-            source.is_a_copy = source.is_a_copy or not numbers.isdisjoint(source.nodes)
+        for source in undecided:
+            source.is_a_copy = not numbers.isdisjoint(source.nodes)
 
     def after_backward(self, backward: Backward) -> None:
         if backward.run.accumulates and not backward.run.nested:
