@@ -27,20 +27,24 @@ TOOLS = {
 }
 
 
-def trainer(model, inputs, optimizer):
+def trainer(model, inputs, optimizer, clips=False):
     labels = torch.randint(10, inputs.shape[:-1])
 
     def step():
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(inputs).flatten(0, -2), labels.flatten()).backward()
+        if clips:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
 
     return step
 
 
-def mlp(optimizer):
-    model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
-    return trainer(model, torch.randn(32, 32), optimizer(model.parameters(), lr=1e-3))
+def mlp(optimizer, inplace=False, clips=False):
+    model = nn.Sequential(
+        nn.Linear(32, 64), nn.ReLU(inplace), nn.Linear(64, 64), nn.ReLU(inplace), nn.Linear(64, 10)
+    )
+    return trainer(model, torch.randn(32, 32), optimizer(model.parameters(), lr=1e-3), clips)
 
 
 def transformer(width, batch, length):
@@ -86,6 +90,8 @@ def main():
         ("MLP 32-64-64-10, batch 32, Adam", mlp(torch.optim.Adam), 200),
         ("4-layer transformer, width 32, 4 x 16 tokens", transformer(32, 4, 16), 10),
         ("4-layer transformer, width 128, 8 x 32 tokens", transformer(128, 8, 32), 4),
+        ("the MLP with SGD and in-place ReLUs", mlp(torch.optim.SGD, inplace=True), 100),
+        ("the MLP with SGD and gradient clipping", mlp(torch.optim.SGD, clips=True), 100),
     ]:
         plain, *others = step_times(step, steps).values()
         print(f"| {name} | {plain * 1e3:.2f} ms | " + " | ".join(f"{t / plain:.2f}×" for t in others) + " |")

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from gradclinic import _torch
-from gradclinic.explain.record.origins import KEY, Edge, Origin, origin_of, unfold
+from gradclinic.explain.record.origins import KEY, Origin, origin_of, unfold
 
 LEAF = Origin(edges=())  # no call makes a leaf's node and no pass frees it, so they all share this history
 
@@ -24,9 +23,8 @@ class Survey:
         self.unrecorded: list[Any] = []  # the nodes that no recorded call has made
         seen = {None}
         # Edges to follow, with the numbers of the inner nodes that may lie behind them.
-        waiting: deque[tuple[Sequence[Edge], Sequence[int]]] = deque([([(root, 0) for root in roots], ())])
-        while waiting:
-            edges, inner = waiting.popleft()
+        waiting: list[tuple[Sequence[tuple[Any, int]], Sequence[int]]] = [([(root, 0) for root in roots], ())]
+        for edges, inner in waiting:
             for node, _ in edges:
                 if node in seen:
                     continue
