@@ -6,6 +6,7 @@ Every program in `programs/` is run both ways too. Those here aim at what only t
 import gc
 import operator
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -115,6 +116,50 @@ def test_a_second_backward_through_folded_nodes(save):
         y.sum().backward()
 
     check(program, "graph_freed")
+
+
+def test_another_threads_node_is_not_taken_for_an_inner_one_that_has_its_number():
+    made = []
+
+    def make(number):
+        while _torch.next_sequence_number() < number:
+            leaf(1).exp()
+        made.append(leaf(2, 3, 4).exp())
+
+    def program():
+        with gradclinic.explain():
+            quiet_pass()
+            thread = threading.Thread(target=make, args=[_torch.next_sequence_number() + 3])
+            thread.start()
+            thread.join()
+            made.append(SAVERS["attention"](made[0]))
+            made[1].sum().backward()
+
+    # In a new thread, whose count is low enough to catch up with.
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(program).result()
+    x, y = made
+    assert _torch.creation_order(x.grad_fn) in origin_of(y.grad_fn).op.numbers
+    assert origin_of(x.grad_fn).freed_by is not None
+
+
+def test_a_function_that_a_subclass_runs_inside_an_op_is_not_taken_for_an_inner_node():
+    inside = []
+
+    class Double(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: x * 2)
+
+    class Packed(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            inside.append(Double.apply(args[0]))
+            return sum([inside[0]] * 10).exp()
+
+    x, packed = leaf(2), torch.ones(2).as_subclass(Packed)
+    with gradclinic.explain():
+        quiet_pass()
+        torch.dot(x, packed).sum().backward()
+    assert origin_of(inside[0].grad_fn).freed_by is not None
 
 
 @pytest.mark.filterwarnings("ignore:Using backward")

@@ -186,3 +186,14 @@ def a_hypernetwork_that_copies_into_a_layer():
         return layer(x).sum()
 
     _fit(_sgd(hyper, layer), loss)
+
+
+def a_later_optimizer_is_cleared_before_its_step():
+    """cleared before the step"""
+    first, second = _mlp(), _mlp()
+    _fit(_sgd(first), lambda x: first(x).sum())
+    optimizer = _sgd(second)
+    for _ in range(3):
+        second(_batch()).sum().backward()
+        optimizer.zero_grad()  # cause
+        optimizer.step()

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from gradclinic import _torch
-from gradclinic.explain.record.events import Call, Listener, Op
+from gradclinic.explain.record.events import Call, Listener, Op, next_tick
+from gradclinic.explain.record.memory import tensors_in
 from gradclinic.explain.record.origins import KEY, Origin, origin_of, unfold
 
 if TYPE_CHECKING:
     from gradclinic.explain.record.recorder import Recorder
 
 _MAX_FOLDED = 64  # of one call. More may be a deep chain, which is only safe to free if each has a history.
+_MIN_SEALED = 8  # with fewer nodes, the check takes longer than it saves
 
 
 class Nodes:
@@ -34,7 +36,7 @@ class Nodes:
         for node in call.nodes:
             self._read(node, origin_of(node), call.op, call)
 
-    def tag_result(self, result: Tensor, node: Any, op: Op) -> None:
+    def tag_result(self, result: Tensor, node: Any, op: Op, arguments: Sequence[Any]) -> None:
         """Note a routine call on the new node of its only result."""
         origin = node.metadata.setdefault(KEY, Origin(node.next_functions, op))
         if origin.op is not op:
@@ -57,7 +59,9 @@ class Nodes:
             and base.grad_fn is not None
             and _torch.creation_order(base.grad_fn) in op.numbers
         ):
-            self.tag_result(base, base.grad_fn, op)
+            self.tag_result(base, base.grad_fn, op, arguments)
+        elif count >= _MIN_SEALED:
+            origin.is_sealed = _has_its_numbers_to_itself(op, arguments)
 
     def _read(self, node: Any, origin: Origin, op: Op, call: Call | None = None) -> None:
         """Note what the node of a result has saved, and do the same for the inner nodes behind it."""
@@ -93,3 +97,9 @@ class Nodes:
             # A node with a later tick comes from a hook or a custom Function's backward, inside this pass.
             if origin.op is not None and origin.op.tick >= op.tick:
                 stack += [child for child, _ in origin.edges]
+
+
+def _has_its_numbers_to_itself(op: Op, arguments: Sequence[Any]) -> bool:
+    """Not if a call inside it has taken some, nor if an argument has one: each thread counts its own."""
+    nodes = filter(None, [tensor.grad_fn for tensor in tensors_in(arguments)])
+    return next_tick() == op.tick + 1 and not any(_torch.creation_order(node) in op.numbers for node in nodes)

@@ -26,6 +26,7 @@ class Origin:
     """A node's history. One is made for every op, so the defaults stay on the class."""
 
     is_folded = False  # inner nodes of the same op lie behind this one, and have no history yet
+    is_sealed = False  # any node behind it that has one of the op's sequence numbers is such an inner node
     is_unread = False  # what it has saved has not been looked at
     saved: tuple[Saved, ...] = ()
     saves: bool | None = None  # whether it saved anything, where the node itself will not tell

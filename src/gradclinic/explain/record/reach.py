@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from gradclinic import _torch
-from gradclinic.explain.record.origins import KEY, Origin, origin_of, unfold
+from gradclinic.explain.record.origins import KEY, Edge, Origin, origin_of, unfold
 
 LEAF = Origin(edges=())  # no call makes a leaf's node and no pass frees it, so they all share this history
 
@@ -22,31 +22,39 @@ class Survey:
         self.folded: list[Origin] = []
         self.unrecorded: list[Any] = []  # the nodes that no recorded call has made
         seen = {None}
-        # Edges to follow, with the numbers of the inner nodes that may lie behind them.
-        waiting: list[tuple[Sequence[tuple[Any, int]], Sequence[int]]] = [([(root, 0) for root in roots], ())]
-        for edges, inner in waiting:
-            for node, _ in edges:
-                if node in seen:
-                    continue
-                seen.add(node)
-                if type(node) is _torch.Accumulator:
-                    self.leaves.append((node.variable, node))
-                    continue
-                origin = node.metadata.get(KEY)
-                if origin is None:
-                    if _torch.creation_order(node) in inner:
-                        waiting.append((node.next_functions, inner))
-                        continue
-                    origin = origin_of(node)
-                self.origins.append(origin)
-                if origin.op is None:
-                    self.unrecorded.append(node)
-                    waiting.append((origin.edges, inner))
-                elif origin.is_folded:
-                    self.folded.append(origin)
-                    waiting.append((origin.edges, origin.op.numbers))
-                else:
-                    waiting.append((origin.edges, ()))
+        edges = [(root, 0) for root in roots]
+        for node, _ in edges:
+            if node in seen:
+                continue
+            seen.add(node)
+            if type(node) is _torch.Accumulator:
+                self.leaves.append((node.variable, node))
+                continue
+            origin = origin_of(node)
+            self.origins.append(origin)
+            if origin.op is None:
+                self.unrecorded.append(node)
+                edges += origin.edges
+            elif origin.is_folded:
+                self.folded.append(origin)
+                edges += _edges_past_inner_nodes(origin, origin.op.numbers)
+            else:
+                edges += origin.edges
+
+
+def _edges_past_inner_nodes(origin: Origin, numbers: range) -> list[Edge]:
+    """The edges that lead from the nodes that are folded into this one to any others."""
+    found, seen = [], {None}
+    edges = list(origin.edges)
+    for node, index in edges:
+        if node in seen:
+            continue
+        seen.add(node)
+        if _torch.creation_order(node) in numbers and (origin.is_sealed or KEY not in node.metadata):
+            edges += node.next_functions
+        else:
+            found.append((node, index))
+    return found
 
 
 def nodes_behind(roots: Sequence[Any], oldest_tick: int = 0) -> dict[Any, Origin]:

@@ -46,10 +46,11 @@ class Routine:
         if output is not None and not recorder.tells_every_call and not _torch.saved_tensor_hooks():
             node = output.grad_fn
             is_new = node is not None and first_node <= _torch.creation_order(node) < next_node
-            if is_new and self._is_routine(node, (*args, *kwargs.values()) if kwargs else args):
+            values = (*args, *kwargs.values()) if kwargs else args
+            if is_new and self._is_routine(node, values):
                 site, layer = locate(frame)
                 op = Op(name, effect, site, tick, layer, range(first_node, next_node))
-                recorder.nodes.tag_result(output, node, op)
+                recorder.nodes.tag_result(output, node, op, values)
                 return
         call = recorder.calls.call_that_read(name, effect, args, kwargs, frame, first_node, tick)
         recorder.calls.end(call, result)
