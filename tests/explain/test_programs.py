@@ -74,7 +74,6 @@ def hangs_are_looked_for_early(monkeypatch):
 def the_files_of_other_tests_are_forgotten(monkeypatch):
     """Some rules search all the user's files that the process has seen."""
     monkeypatch.setattr(sites, "files_seen", {})
-    monkeypatch.setattr(sites, "_known_sites", {})
 
 
 @pytest.mark.parametrize(("kind", "program"), PROGRAMS)

@@ -140,6 +140,7 @@ class Recorder:
     def _stop(self) -> None:
         self.running = False
         self.patches.undo()
+        sites.forget_code()
         if Recorder._current is self:
             Recorder._current = None
 

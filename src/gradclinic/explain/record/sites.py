@@ -181,6 +181,11 @@ def _running_site(frame: FrameType, caller: FrameType | None) -> Site:
     return known[0]
 
 
+def forget_code() -> None:
+    """Let go of the program's code. Compiled code that lives on until Python exits makes torch 2.14 raise."""
+    _known_sites.clear()
+
+
 def site_of(frame: FrameType, line: int | None = None, caller: Site | None = None) -> Site:
     code = frame.f_code
     file, line = code.co_filename, line or frame.f_lineno or code.co_firstlineno
