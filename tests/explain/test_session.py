@@ -395,7 +395,7 @@ def test_a_caught_error_keeps_no_local_alive(fails):
 def test_no_code_of_the_programs_is_kept_after_the_block():
     code = compile("torch.ones(1, requires_grad=True).exp()", "generated.py", "eval")
     with gradclinic.explain():
-        result = eval(code)
+        result = eval(code, {"torch": torch})
     reference = weakref.ref(code)
     del code
     assert reference() is None and result.grad_fn.metadata["gradclinic"].op.site.file == "generated.py"
