@@ -123,10 +123,8 @@ def node_of(value: Any) -> Any:
 
 def root_of(output: Any) -> Any:
     """The node at which a backward from this output starts, even if the output is a leaf."""
-    if not isinstance(output, Tensor):
-        return output.node
-    node = output.grad_fn
-    return get_gradient_edge(output).node if node is None and output.requires_grad else node
+    is_leaf = isinstance(output, Tensor) and output.requires_grad and output.grad_fn is None
+    return get_gradient_edge(output).node if is_leaf else node_of(output)
 
 
 def saved_states(node: Any) -> set[str]:

@@ -77,7 +77,7 @@ class Calls(TorchFunctionMode):
     @_torch.never_compile
     def run_unseen(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Make a call with this mode off."""
-        if not _torch.mode_count() or not _torch.take_mode(self):
+        if not _torch.take_mode(self):
             return func(*args, **kwargs)
         try:
             return func(*args, **kwargs)

@@ -8,7 +8,6 @@ is followed op by op.
 from __future__ import annotations
 
 import functools
-import operator
 import sys
 import threading
 from collections import deque
@@ -32,7 +31,6 @@ if TYPE_CHECKING:
     from gradclinic.explain.record.recorder import Recorder
 
 _OWN_HOOKS = 2
-_says_fused = operator.methodcaller("get", "fused")
 _STEP = Effect.STEP  # looked up once, because an enum's members are slow to reach
 
 
@@ -85,7 +83,7 @@ class Steps:
     def _begin(self, optimizer: Optimizer, args: Any, kwargs: Any, frame: FrameType) -> Any:
         """Start on a step. Returns what a pre-hook does: other arguments for the step, or None."""
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        is_fused = any(map(_says_fused, optimizer.param_groups))
+        is_fused = any(group.get("fused") for group in optimizer.param_groups)
         name = f"{'fused ' if is_fused else ''}{type(optimizer).__name__}.step"
         stack = self._running.setdefault(threading.get_ident(), [])
         op = Op(name, _STEP, sites.here(frame), next_tick(), thread=sites.owning_thread())
@@ -220,4 +218,4 @@ def parameters_of(owner: Optimizer | nn.Module) -> list[Tensor]:
 
 
 def _with_gradients(optimizer: Optimizer) -> list[Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+    return [each for each in parameters_of(optimizer) if each.grad is not None]
