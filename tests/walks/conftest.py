@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import nbformat
@@ -62,3 +64,16 @@ def fresh_kernel(tools):
             yield Learner(client, tools("refresh").clean)
 
     return fresh_kernel
+
+
+@pytest.fixture
+def assert_nbval_passes():
+    """`assert_nbval_passes(path)`: every cell of the lesson gives its stored output."""
+
+    def assert_nbval_passes(path):
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--nbval", path]
+        run = subprocess.run(command, capture_output=True, text=True)
+        cells = sum(cell.cell_type == "code" for cell in nbformat.read(path, as_version=4).cells)
+        assert f"\n{cells} passed" in run.stdout, run.stdout
+
+    return assert_nbval_passes

@@ -28,7 +28,9 @@ def released(number):
 
 def errors_and_prints(outputs):
     """What the lesson's own code produced. The wording of pictures, reports and verdicts may improve."""
-    errors = [(output.ename, output.evalue) for output in outputs if output.output_type == "error"]
+    errors = [f"{output.ename}: {output.evalue}" for output in outputs if output.output_type == "error"]
+    # In one cell both ranks wait in a group with a short timeout, and either may be the first to give up.
+    errors = [re.sub(r"rank \d(?= raised .* Timed out waiting)", "a rank", error) for error in errors]
     printed = "".join(output.text for output in outputs if output.get("name") == "stdout")
     # One cell prints a report. Its kind, lines and lesson are compared, but not its advice or its counts.
     return errors, re.sub(r"(?m)^(Fix: .*\n|\nWatched: .*\n)", "", printed)

@@ -1,11 +1,7 @@
 """On GPUs, DataParallel's replicas are threads. The lessons must print the same there."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
-import nbformat
 import pytest
 
 pytestmark = [pytest.mark.walk, pytest.mark.pinned]
@@ -26,9 +22,6 @@ def test_a_kernel_takes_up_the_stand_in(fresh_kernel, monkeypatch):
     [path for path in LESSONS if "gradclinic.DataParallel(" in path.read_text()],
     ids=lambda path: path.stem,
 )
-def test_strict_nbval_passes(path):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--nbval", path]
-    environment = {**os.environ, "PYTHONSTARTUP": str(STARTUP)}
-    run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    cells = sum(cell.cell_type == "code" for cell in nbformat.read(path, as_version=4).cells)
-    assert f"\n{cells} passed" in run.stdout, run.stdout
+def test_strict_nbval_passes(path, monkeypatch, assert_nbval_passes):
+    monkeypatch.setenv("PYTHONSTARTUP", str(STARTUP))
+    assert_nbval_passes(path)

@@ -68,7 +68,7 @@ class Launch:
 
 
 class RankError(RuntimeError):
-    """A rank raised, crashed or hung. The message is the same on every run; the notes hold the rest."""
+    """A rank raised, crashed or hung. The message gives the first failure; the notes hold the rest."""
 
     def __init__(self, message: str, launch: Launch | None = None) -> None:
         super().__init__(message)
