@@ -1,5 +1,6 @@
 """Each private torch name in `gradclinic._torch` still does what the library assumes."""
 
+import inspect
 import sys
 
 import pytest
@@ -346,6 +347,12 @@ def test_a_loaders_iterator_takes_its_indices_from_the_loaders_sampler():
     assert _torch.index_sampler(iterator) is _torch.index_sampler(loader)
     assert getattr(*_torch.NEXT_INDICES)(iterator) == [0, 1]
     assert getattr(*_torch.NEXT_BATCH)(iterator).tolist() == [2, 3]
+
+
+def test_clipping_looks_its_two_halves_up_in_its_module():
+    names = inspect.unwrap(nn.utils.clip_grad_norm_).__code__.co_names
+    for module, name in (_torch.MEASURE_GRADIENTS, _torch.SCALE_GRADIENTS):
+        assert name in names and callable(getattr(module, name))
 
 
 def test_the_kernels_that_zero_and_unscale_gradients():

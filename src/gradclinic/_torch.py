@@ -163,6 +163,9 @@ MAKE_PARAMETER = (type(nn.Parameter), "__call__")
 MAKE_REPLICA = (nn.Module, "_replicate_for_data_parallel")
 BROADCAST_MANY = (torch.distributed, "_broadcast_coalesced")
 SET_DEFAULT_GROUP = (torch.distributed.distributed_c10d, "_update_default_pg")
+# The two halves of `clip_grad_norm_`. Programs import that by name, so it cannot be replaced itself.
+MEASURE_GRADIENTS = (nn.utils.clip_grad, "_get_total_norm")
+SCALE_GRADIENTS = (nn.utils.clip_grad, "_clip_grads_with_norm_")
 ZERO_MANY = "_foreach_zero_"
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 NEXT_BATCH = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")

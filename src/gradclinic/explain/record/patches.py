@@ -53,6 +53,8 @@ def table(recorder: Recorder) -> list[Row]:
         *((each, "step", recorder.histories.step_scheduler) for each in (LRScheduler, ReduceLROnPlateau)),
         (Optimizer, "zero_grad", steps.zero_grad),
         (nn.Module, "zero_grad", steps.zero_grad),
+        (*_torch.MEASURE_GRADIENTS, recorder.clipping.measure),
+        (*_torch.SCALE_GRADIENTS, recorder.clipping.scale),
         # Every step calls these two, and their ops are slow under a mode.
         (record_function, "__enter__", calls.run_unseen),
         (record_function, "__exit__", steps.leave_profiled_block),

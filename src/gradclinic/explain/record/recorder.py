@@ -17,6 +17,7 @@ from gradclinic.explain.record.averaging import Averaging
 from gradclinic.explain.record.backward import Passes
 from gradclinic.explain.record.calls import Calls
 from gradclinic.explain.record.checkpoints import Checkpoints
+from gradclinic.explain.record.clipping import Clipping
 from gradclinic.explain.record.collectives import Collectives
 from gradclinic.explain.record.cuts import Cuts
 from gradclinic.explain.record.deferral import Deferral
@@ -81,6 +82,7 @@ class Recorder:
         self.routine = Routine(self)
         self.passes = Passes(self)
         self.steps = Steps(self)
+        self.clipping = Clipping(self)
         self.cuts = Cuts(self)
         self.collectives = Collectives(self)
         self.ddp = Ddp(self)
