@@ -57,9 +57,8 @@ class Launch:
     finished: list[bool]
     failures: list[Failure | None]
     failure: Failure | None
-    waiting: dict[int, str] = field(
-        default_factory=dict
-    )  # for what, if a rank was stopped after its code ended
+    # What a rank was waiting for, if it was stopped after its code had ended.
+    waiting: dict[int, str] = field(default_factory=dict)
 
     def raise_failure(self) -> None:
         """Raise `RankError` if a rank failed."""

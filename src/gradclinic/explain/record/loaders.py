@@ -50,9 +50,8 @@ class Loaders(Listener):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._built: WeakMap[Any, Site | None] = WeakMap()
-        self._laps: WeakMap[Any, Lap] = (
-            WeakMap()
-        )  # the latest, by the sampler that gives the batches' indices
+        # The latest, by the sampler that gives the batches' indices.
+        self._laps: WeakMap[Any, Lap] = WeakMap()
         self._from_batch: WeakMap[Storage, set[tuple[Lap, int]]] = WeakMap()  # tensors with no graph yet
         self._entries: dict[Op, set[tuple[Lap, int]]] = {}  # the ops that have taken one into a graph
 

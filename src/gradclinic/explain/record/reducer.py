@@ -232,9 +232,8 @@ class Ddp(Listener):
 
     def _end_forward(self, ddp: Any, reducer: Reducer, forward: Forward, output: Any) -> None:
         forward.ended = next_tick()
-        forward.syncs = _torch.ddp_will_sync(
-            ddp
-        )  # DDP reads it only now, and a framework may have changed it
+        # DDP reads this only now, and a framework may have changed it.
+        forward.syncs = _torch.ddp_will_sync(ddp)
         if forward.has_grad:
             reducer.forwards.append(forward)
         if forward.has_grad and forward.syncs:

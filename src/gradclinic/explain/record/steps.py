@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
@@ -45,13 +45,20 @@ class Trainer:
     holds_frozen: bool = False
 
 
+class _HarmlessUpdate(NamedTuple):
+    """One that no listener is told of."""
+
+    op: Op
+    targets: list[Tensor]
+    old_versions: list[int]
+
+
 @dataclass(slots=True)
 class _Running:
     step: Step
     frame: FrameType  # of torch's wrapper around `step`, which calls the hooks
     is_fused: bool
-    # While the mode is off: the call that was announced, or else the op, its targets and their versions.
-    update: Call | tuple[Op, list[Tensor], list[int]] | None = None
+    update: Call | _HarmlessUpdate | None = None  # while the mode is off
 
 
 class Steps:
@@ -124,7 +131,7 @@ class Steps:
         # It concerns nobody else if no graph waits that it could harm, and no other rank is compared with us.
         is_alone = recorder.is_idle(recorder.averaging) and not recorder.tells_every_call
         if is_alone and recorder.deferral.is_quiet() and not step.optimizer.defaults.get("differentiable"):
-            running.update = op, stepped, _torch.versions(stepped)
+            running.update = _HarmlessUpdate(op, stepped, _torch.versions(stepped))
             return
         running.update = call = recorder.calls.new_call(op.name, _STEP, stepped, {}, running.frame)
         call.known_op, call.targets, call.moves_versions = op, stepped, not running.is_fused

@@ -90,7 +90,7 @@ class Terms(Listener):
             kind = type(call.nodes[0]).__name__
             if kind in _COMBINES and len(call.op.numbers) == 1:
                 self._note_constants(call)
-            elif kind in _SCALES and any(not t.requires_grad and t.numel() > 1 for t in call.inputs):
+            elif kind in _SCALES and any(map(_may_be_weights, call.inputs)):
                 self._weighted.add(call.op)
                 self._forget_if_full()
         elif call.effect is _LEAVES_TORCH and isinstance(call.result, float) and call.inputs[0].requires_grad:
@@ -102,11 +102,7 @@ class Terms(Listener):
     def _note_constants(self, call: Call) -> None:
         constants = []
         for tensor in call.inputs:
-            cuts = (
-                ()
-                if tensor.requires_grad or tensor.numel() not in (1, *tensor.shape[:1])
-                else self._recorder.cuts.of(tensor)
-            )
+            cuts = self._recorder.cuts.of(tensor) if _may_be_a_term(tensor) else ()
             if cuts and self._is_a_cut(cuts[0]) and (values := values_of(tensor)) is not None:
                 constants.append(Constant(cuts[0], tensor.numel(), values.abs().sum()))
         for number in [each for each in call.args if isinstance(each, float)] if self._left else ():
@@ -159,6 +155,15 @@ def subtracts(node: Any) -> bool:
 
 def combines(node: Any) -> bool:
     return type(node).__name__ in _COMBINES
+
+
+def _may_be_a_term(tensor: Tensor) -> bool:
+    """A constant with one number, or one for each sample. A mask or a table of positions has more."""
+    return not tensor.requires_grad and tensor.numel() in (1, *tensor.shape[:1])
+
+
+def _may_be_weights(tensor: Tensor) -> bool:
+    return not tensor.requires_grad and tensor.numel() > 1
 
 
 def _nearest_leaves(start: Any) -> Iterator[Tensor]:
