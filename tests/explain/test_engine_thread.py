@@ -1,5 +1,6 @@
 """On a GPU, backward runs in a thread of the engine's, which numbers its nodes for itself."""
 
+import linecache
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -8,6 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import gradclinic
+from gradclinic.explain.record.origins import origin_of
 
 
 @pytest.fixture(params=["a stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -23,6 +25,9 @@ def device(request, monkeypatch):
             for mode in modes:
                 stack.enter_context(mode)
             return engine(*args, **kwargs)
+
+    # The engine's thread has no frame of the user's at its bottom.
+    run_under.__code__ = run_under.__code__.replace(co_filename="<string>")
 
     def run_in_a_thread(*args, **kwargs):
         if torch._C._current_autograd_node() is not None:  # a nested pass stays in the engine's thread
@@ -92,3 +97,24 @@ def test_a_gradient_penalty_is_no_fault(device):
             slope.pow(2).mean().backward()
             optimizer.step()
     assert (report.findings, report.notes) == ([], [])
+
+
+def test_the_caller_of_a_layer_is_the_line_that_ran_the_model_or_its_backward(device):
+    callers = []
+
+    class Inner(torch.nn.Module):
+        def forward(self, x):
+            y = x.sin()
+            callers.append(origin_of(y.grad_fn).op.site.caller)
+            return y.sin()
+
+    class Outer(torch.nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    x = torch.randn(3, device=device, requires_grad=True)
+    with gradclinic.explain():
+        loss = Outer(Inner())(x).sum()
+        loss.backward()
+    lines = [linecache.getline(site.file, site.line).strip() for site in callers]
+    assert lines == ["loss = Outer(Inner())(x).sum()", "loss.backward()"]

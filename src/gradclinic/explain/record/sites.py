@@ -157,14 +157,19 @@ def _caller_of(inner: FrameType) -> FrameType | None:
     name = inner.f_code.co_name
     if name == "<module>":
         return None  # whatever runs a module or a cell is no part of the story
-    nearest = inner.f_back
-    if name != "forward" and nearest is not None and is_users(nearest.f_code.co_filename):
-        return nearest
-    for frame in user_frames(nearest):
-        # Layers call layers. The caller worth naming is the line that called the whole model.
-        if not frame.f_code.co_name == name == "forward":
-            return frame
-    return None
+    # Layers call layers. The caller worth naming is the line that called the whole model.
+    passed_over = "forward" if name == "forward" else None
+    frame = inner.f_back
+    while frame is not None:
+        code = frame.f_code
+        if code.co_filename not in library_files and code.co_name != passed_over:
+            if code.co_filename in RUNNERS:
+                return None
+            if is_users(code.co_filename):
+                return frame
+        frame = frame.f_back
+    on_waiting_thread = user_frames(None)
+    return next((each for each in on_waiting_thread if each.f_code.co_name != passed_over), None)
 
 
 def _running_site(frame: FrameType, caller: FrameType | None) -> Site:
