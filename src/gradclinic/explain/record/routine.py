@@ -18,7 +18,7 @@ from gradclinic.explain.record.events import Op
 from gradclinic.explain.record.memory import NEVER_TENSORS, PLAIN, tensors_in
 from gradclinic.explain.record.sites import locate
 from gradclinic.explain.record.slots import is_foreign
-from gradclinic.explain.record.terms import ARITHMETIC, combines
+from gradclinic.explain.record.terms import ARITHMETIC
 
 if TYPE_CHECKING:
     from gradclinic.explain.record.recorder import Recorder
@@ -42,7 +42,9 @@ class Routine:
     ) -> None:
         """Record a call that has only read: the short way if it is routine, and else as any other call."""
         recorder, next_node = self._recorder, _torch.next_sequence_number()
-        output = result if type(result) is Tensor else _only_tensor(result)
+        output = None
+        if next_node > first_node:  # it has made a node
+            output = result if type(result) is Tensor else _only_tensor(result)
         if output is not None and not recorder.tells_every_call and not _torch.saved_tensor_hooks():
             node = output.grad_fn
             is_new = node is not None and first_node <= _torch.creation_order(node) < next_node
@@ -56,19 +58,20 @@ class Routine:
         recorder.calls.end(call, result)
 
     def _is_routine(self, node: Any, values: Sequence[Any]) -> bool:
-        has_constants = False
+        constants = []
         for value in values:
             if type(value) in NEVER_TENSORS or (type(value) in PLAIN and value.requires_grad):
                 continue
             for tensor in tensors_in([value]):
                 if is_foreign(tensor):
                     return False  # what NumPy can write to has to be copied as soon as it is saved
-                has_constants = has_constants or not tensor.requires_grad
+                if not tensor.requires_grad:
+                    constants.append(tensor)
         if type(node) in self._ordinary:
             return True
         kind = type(node).__name__
-        if kind in ARITHMETIC:  # a constant may be a term of the loss that has lost its graph, or its weight
-            return not has_constants and not (float in map(type, values) and combines(node))
+        if kind in ARITHMETIC:
+            return not self._recorder.terms.may_note(kind, constants, values)
         if kind in _torch.HIDE_SLOTS or _torch.function_class(node):
             return False
         self._ordinary.add(type(node))

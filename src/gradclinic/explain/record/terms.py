@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -66,7 +66,8 @@ class Terms(Listener):
         self._note_source(cut.site, call)
 
     def _note_source(self, site: Site | None, call: Call) -> None:
-        source = self.sources.setdefault(site and site.place, Source())
+        place = site.place if site else None
+        source = self.sources.get(place) or self.sources.setdefault(place, Source())
         for tensor in call.inputs:
             # Asking a view for its own node could make torch build a new one.
             base = _torch.view_base(tensor)
@@ -84,6 +85,14 @@ class Terms(Listener):
             elif not source.optimizers:
                 leaves = [base] if node is None else _nearest_leaves(node)
                 source.optimizers = {holders[id(leaf)] for leaf in leaves if id(leaf) in holders}
+
+    def may_note(self, kind: str, constants: list[Tensor], arguments: Sequence[Any]) -> bool:
+        """Whether an operand of this arithmetic may be a term that has lost its graph, or a term's weight."""
+        if kind in _SCALES:
+            return any(map(_may_be_weights, constants))
+        if self._left and any(isinstance(each, float) for each in arguments):
+            return True
+        return any(map(_may_be_a_term, constants))
 
     def after_notable_call(self, call: Call) -> None:
         if call.nodes:
@@ -159,7 +168,7 @@ def combines(node: Any) -> bool:
 
 def _may_be_a_term(tensor: Tensor) -> bool:
     """A constant with one number, or one for each sample. A mask or a table of positions has more."""
-    return not tensor.requires_grad and tensor.numel() in (1, *tensor.shape[:1])
+    return not (tensor.requires_grad or tensor.is_nested) and tensor.numel() in (1, *tensor.shape[:1])
 
 
 def _may_be_weights(tensor: Tensor) -> bool:
