@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 _MAX_CUTS = 3  # on one tensor, so that a long chain of calls carries no more than a short one
 _FROM_VALUES = (Effect.FROM_VALUES, Effect.FROM_VALUES_LIKE)
+_LIKE = (Effect.COMPUTE_LIKE, Effect.FROM_VALUES_LIKE)
+_CONVERT = Effect.CONVERT  # looked up once, because an enum's members are slow to reach
 # These calls do not pass marks on from their arguments to their results.
 _SPECIAL = (
     *(Effect.TO_NUMPY, Effect.TO_PYTHON, Effect.GET_GRAD, Effect.SET_DATA),
@@ -187,13 +189,14 @@ class Cuts(Listener):
     def _cuts_after(self, call: Call) -> tuple[Cut, ...]:
         """The marks for those results of a call that have no graph."""
         sources = call.inputs
-        if call.effect in (Effect.COMPUTE_LIKE, Effect.FROM_VALUES_LIKE):
+        if call.effect in _LIKE:
             sources = sources[1:]
-        elif call.effect is Effect.CONVERT:
+        elif call.effect is _CONVERT:
             sources = sources[:1]
-        inherited = self._inherited(sources)
+        bare = [source for source in sources if not source.requires_grad]
+        inherited = self._inherited(bare)
 
-        if any(source.requires_grad for source in sources):
+        if len(bare) < len(sources):
             cut = self._new_cut(call, inherited)
             self._recorder.tell(Listener.after_cut, cut, call)
             return (cut, *inherited) if self.keep_all else (cut,)
@@ -207,7 +210,11 @@ class Cuts(Listener):
         return (Cut(Reason.NEVER_HAD_ONE, call.op.site, call.name),)
 
     def _inherited(self, sources: Sequence[Tensor]) -> tuple[Cut, ...]:
-        cuts = [cut for source in sources for cut in self.of(source)]
+        cuts: list[Cut] = []
+        for source in sources:
+            cuts += self.of(source)
+        if len(cuts) < 2:
+            return tuple(cuts)
         if self.keep_all:
             return tuple(dict.fromkeys(cuts))
         everything = likeliest(cuts)

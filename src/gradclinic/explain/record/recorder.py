@@ -7,7 +7,7 @@ import threading
 import traceback
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, ClassVar, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar, TypeVarTuple
 
 from gradclinic import _torch
 from gradclinic._frames import OWN_FOLDER
@@ -37,7 +37,7 @@ from gradclinic.explain.record.tally import Tally
 from gradclinic.explain.record.terms import Terms
 from gradclinic.explain.record.threads import Threads
 
-P = ParamSpec("P")
+Facts = TypeVarTuple("Facts")
 T = TypeVar("T")
 
 _EVENTS = [event for event in vars(Listener).values() if inspect.isfunction(event)]
@@ -200,7 +200,7 @@ class Recorder:
             if len(threads) > 1
         }
 
-    def tell(self, event: Callable[Concatenate[Listener, P], None], *facts: P.args, **_: P.kwargs) -> None:
+    def tell(self, event: Callable[[Listener, *Facts], None], *facts: *Facts) -> None:
         """Pass an event, such as `Listener.after_call`, to all who listen for it."""
         handlers = self._handlers
         if self._handlers_by_thread:
