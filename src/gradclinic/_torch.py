@@ -113,8 +113,9 @@ def output_shapes(node: Any) -> tuple[tuple[int, ...] | None, ...]:
     return tuple(None if meta.is_nested_tensor else tuple(meta.shape) for meta in node._input_metadata)
 
 
-# Of a node: a number that grows with each one that a thread creates.
-creation_order: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+def creation_order(node: Any) -> int:
+    """A number that grows with each node that a thread creates."""
+    return node._sequence_nr()
 
 
 def function_class(node: Any) -> type | None:

@@ -19,6 +19,7 @@ from gradclinic import _torch
 from gradclinic.explain.record import effects
 from gradclinic.explain.record.origins import origin_of
 from gradclinic.explain.record.reach import nodes_behind
+from gradclinic.explain.record.recorder import Recorder
 
 
 def quiet_pass():
@@ -319,3 +320,14 @@ def test_no_function_of_torchs_writes_while_it_is_taken_to_read():
             writers.add(name)
     # The first two change no values, and the last is TorchScript's function on lists.
     assert writers == {"record_stream", "retain_grad", "sort"}
+
+
+def test_a_harmless_step_is_the_last_write_to_each_weight_at_its_own_version():
+    weights = [leaf(2), leaf(2), leaf(2)]
+    weights[1].detach().add_(1)
+    optimizer = torch.optim.SGD(weights)
+    with gradclinic.explain():
+        sum(weights).sum().backward()
+        optimizer.step()
+        writes = [Recorder._current.saved.last_write(each.untyped_storage()) for each in weights]
+    assert [(write.before, write.after) for write in writes] == [(0, 1), (1, 2), (0, 1)]

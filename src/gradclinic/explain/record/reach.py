@@ -44,16 +44,20 @@ class Survey:
 
 def _edges_past_inner_nodes(origin: Origin, numbers: range) -> list[Edge]:
     """The edges that lead from the nodes that are folded into this one to any others."""
+    first, end = numbers.start, numbers.stop  # two comparisons are quicker than `in`
     found, seen = [], {None}
-    edges = list(origin.edges)
-    for node, index in edges:
+    stack = list(origin.edges)
+    while stack:
+        edge = stack.pop()
+        node = edge[0]
         if node in seen:
             continue
         seen.add(node)
-        if _torch.creation_order(node) in numbers and (origin.is_sealed or KEY not in node.metadata):
-            edges += node.next_functions
+        has_its_number = type(node) is not _torch.Accumulator and first <= _torch.creation_order(node) < end
+        if has_its_number and (origin.is_sealed or KEY not in node.metadata):
+            stack += node.next_functions
         else:
-            found.append((node, index))
+            found.append(edge)
     return found
 
 

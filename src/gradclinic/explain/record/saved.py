@@ -147,11 +147,12 @@ class SavedTensors(Listener):
 
     def note_harmless_writes(self, op: Op, tensors: list[Tensor], old_versions: list[int]) -> None:
         """An op has written to these tensors while no recorded node was waiting for its backward."""
-        histories = self._histories
+        write = Write(op, -1, -1)  # weights that are trained together mostly have one version, and share it
         for tensor, before, after in zip(tensors, old_versions, _torch.versions(tensors), strict=True):
+            if before != write.before or after != write.after:
+                write = Write(op, before, after)
             if (storage := memory.storage_of(tensor)) is not None:
-                history = histories.get(storage) or self._history(storage)
-                history.last_write = Write(op, before, after)
+                self._history(storage).last_write = write
 
     def _history(self, storage: Storage) -> _History:
         return self._histories.get(storage) or self._histories.setdefault(storage, _History())
