@@ -40,11 +40,25 @@ def trainer(model, inputs, optimizer, clips=False):
     return step
 
 
-def mlp(optimizer, inplace=False, clips=False):
-    model = nn.Sequential(
+def mlp_model(inplace=False):
+    return nn.Sequential(
         nn.Linear(32, 64), nn.ReLU(inplace), nn.Linear(64, 64), nn.ReLU(inplace), nn.Linear(64, 10)
     )
+
+
+def mlp(optimizer, inplace=False, clips=False):
+    model = mlp_model(inplace)
     return trainer(model, torch.randn(32, 32), optimizer(model.parameters(), lr=1e-3), clips)
+
+
+def mlp_validation():
+    model, inputs, labels = mlp_model(), torch.randn(32, 32), torch.randint(10, (32,))
+
+    @torch.no_grad()
+    def step():
+        return nn.functional.cross_entropy(model(inputs), labels).item()
+
+    return step
 
 
 def transformer(width, batch, length):
@@ -92,6 +106,7 @@ def main():
         ("4-layer transformer, width 128, 8 x 32 tokens", transformer(128, 8, 32), 4),
         ("the MLP with SGD and in-place ReLUs", mlp(torch.optim.SGD, inplace=True), 100),
         ("the MLP with SGD and gradient clipping", mlp(torch.optim.SGD, clips=True), 100),
+        ("the MLP in validation, under no_grad", mlp_validation(), 200),
     ]:
         plain, *others = step_times(step, steps).values()
         print(f"| {name} | {plain * 1e3:.2f} ms | " + " | ".join(f"{t / plain:.2f}×" for t in others) + " |")
