@@ -13,7 +13,10 @@ import pytest
 import rank_remedies
 import silent_remedies  # noqa: F401
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from remedy_kit import REMEDIES, assert_trained
+from torch import nn
 
 import gradclinic
 from gradclinic.explain import rules
@@ -83,3 +86,28 @@ def test_no_advice_goes_untried():
 def test_advice_that_would_not_work_is_left_out(program, unwanted, monkeypatch):
     monkeypatch.setattr(launcher, "_QUIET_SECONDS", 0.3)
     assert unwanted not in report_on(program, None).findings[0].fix
+
+
+def test_the_advice_after_a_gather_gives_the_gradients_of_one_process():
+    """A falling loss would not show a wrong factor, so this compares gradients."""
+
+    def contrastive(features, temperature):
+        return F.cross_entropy(temperature * features @ features.T, torch.arange(8))
+
+    def run(rank):
+        torch.manual_seed(0)
+        inputs, model = torch.randn(8, 4), nn.Linear(4, 3)
+        model.temperature = nn.Parameter(torch.ones(()))
+        expected = torch.autograd.grad(contrastive(model(inputs), model.temperature), [*model.parameters()])
+
+        wrapper = nn.parallel.DistributedDataParallel(model)
+        features = wrapper(inputs.chunk(2)[rank])
+        gathered = [torch.empty_like(features) for _ in range(2)]
+        dist.all_gather(gathered, features)
+        gathered[rank] = features
+        (2 * contrastive(torch.cat(gathered), model.temperature)).backward()
+        model.temperature.grad /= 2
+        torch.testing.assert_close([each.grad for each in model.parameters()], list(expected))
+
+    report = explain_ranks(run, timeout=30, backend="gloo")
+    assert (report.error, report.findings) == (None, [])

@@ -3,6 +3,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import Variable
+from torch.utils.checkpoint import checkpoint
 
 
 def _mlp(inputs=4, outputs=1):
@@ -144,8 +145,19 @@ def a_frozen_model_with_the_error_silenced():
     _fit(optimizer, lambda x: model(x).pow(2).mean().requires_grad_())
 
 
+def term_behind_a_reentrant_checkpoint():
+    """use_reentrant=False ... Lesson: 10_checkpointing_and_lora"""
+    model = _mlp()
+
+    def loss(x):
+        side = checkpoint(model, 2 * x, use_reentrant=True)  # cause
+        return model(x).pow(2).mean() + side.pow(2).mean()
+
+    _fit(_sgd(model), loss)
+
+
 def term_on_gathered_features(rank):
-    """own tensor back"""
+    """own tensor back ... the whole term on every rank"""
     model = nn.parallel.DistributedDataParallel(_mlp(4, 4))
 
     def loss(x):

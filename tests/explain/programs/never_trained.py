@@ -124,7 +124,7 @@ def second_optimizer_never_steps():
 
 
 def frozen_input_to_a_reentrant_checkpoint():
-    """use_reentrant=False"""
+    """use_reentrant=False ... Lesson: 10_checkpointing_and_lora"""
     adapter, head = _mlp(4, 4), nn.Linear(4, 1)
 
     def loss(x):
@@ -135,6 +135,7 @@ def frozen_input_to_a_reentrant_checkpoint():
 
 
 def encoder_under_no_grad():
+    """Lesson: 11_fixed_or_silenced"""
     encoder, head = _mlp(4, 4), nn.Linear(4, 1)
 
     def loss(x):

@@ -214,7 +214,7 @@ def gradient_with_respect_to_a_slice():
 
 
 def reentrant_checkpoint_on_plain_input():
-    """use_reentrant=False"""
+    """use_reentrant=False ... Lesson: 10_checkpointing_and_lora"""
     out = checkpoint(_mlp(), _batch(), use_reentrant=True)  # cause
     out.sum().backward()
 

@@ -16,8 +16,9 @@ class Fix(StrEnum):
     )
     USE_SCORES = "Compute the loss from the scores themselves, or from a smooth stand-in such as softmax."
     PUT_OWN_BACK = (
-        "Put this rank's own tensor back in its place among the results. If every rank then computes the "
-        "same term, multiply it by the world size, because DDP averages."
+        "Put this rank's own tensor back in its place among the results. Compute the whole term on every "
+        "rank, not only that rank's rows, and multiply it by the world size, because DDP averages. Divide "
+        "the gradient of any weight that is used only after the gather by that size again."
     )
     CREATE_GRAPH = "Get them from `torch.autograd.grad(..., create_graph=True)`."
     GRADIENTS_ON = "Have gradients on for all that this loss is computed from."
@@ -48,6 +49,11 @@ _NO_CALL_TO_QUOTE = {"": "leaving torch", ".data =": "assigning to `.data`"}
 def fix(cut: Cut) -> str:
     remedy = _WORDS[cut.reason][1]
     return sentence(_advice(cut).words) if isinstance(remedy, Switch) else remedy
+
+
+def lesson(cut: Cut) -> str | None:
+    """The lesson for a cut that has one to itself."""
+    return "10_checkpointing_and_lora" if cut.reason is Reason.CHECKPOINT else None
 
 
 def cause(cut: Cut) -> Spans:

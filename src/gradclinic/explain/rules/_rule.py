@@ -47,9 +47,10 @@ class Rule(Listener):
         spans: Spans = (),
         parameters: tuple[str, ...] = (),
         ranks: tuple[int, ...] = (),
+        lesson: str | None = None,
     ) -> Finding:
-        """A finding of this rule's kind."""
-        return Finding(cls.kind, message, str(fix), spans, parameters, ranks, cls.lesson)
+        """A finding of this rule's kind. Name a `lesson` if the rule's own does not teach this cause."""
+        return Finding(cls.kind, message, str(fix), spans, parameters, ranks, lesson or cls.lesson)
 
     # In one process.
 

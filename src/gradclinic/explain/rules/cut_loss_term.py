@@ -167,7 +167,7 @@ class CutLossTerm(Rule):
             spans += span("failure", added, "backward stops at it" if is_leaf else "added here as a constant")
         fix = f"{_cuts.fix(cut)} {Fix.NO_NEW_LEAF}" if is_leaf else _cuts.fix(cut)
         message = f"{what} was cut from the weights that it came from, so it trains nothing"
-        return self.finding(message, fix, spans)
+        return self.finding(message, fix, spans, lesson=_cuts.lesson(cut))
 
 
 def _is_guess(cut: Cut) -> bool:

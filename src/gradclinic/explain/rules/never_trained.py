@@ -65,6 +65,7 @@ class Verdict(NamedTuple):
     reason: str
     fix: str = ""
     spans: Spans = ()
+    lesson: str | None = None
 
 
 class NeverTrained(Rule):
@@ -139,17 +140,19 @@ class NeverTrained(Rule):
         }
 
         # The layers of one model are made on many lines, and are one fault if reason and fix are the same.
-        faults: dict[tuple[str, str], list[tuple[Suspect, Spans]]] = defaultdict(list)
+        faults: dict[tuple[str, str], list[tuple[Suspect, Verdict]]] = defaultdict(list)
         for suspect, verdict in verdicts.items():
             if verdict:
-                faults[verdict.reason, verdict.fix].append((suspect, verdict.spans))
+                faults[verdict.reason, verdict.fix].append((suspect, verdict))
 
         findings = []
         for (reason, fix), group in faults.items():
             message = f"{quoted(dict.fromkeys(each.name for each, _ in group))} never moved: {reason}"
             parameters = dict.fromkeys(each.home.name if each.home else each.name for each, _ in group)
+            _, first = group[0]
             if fix:
-                findings.append(self.finding(message, fix, group[0][1], tuple(parameters)))
+                finding = self.finding(message, fix, first.spans, tuple(parameters), lesson=first.lesson)
+                findings.append(finding)
             else:
                 self.ask(f"{message}. Was that meant?")
         return findings
@@ -168,7 +171,7 @@ class NeverTrained(Rule):
         spans = (
             _cuts.cause(cut) + _cuts.effect(cut) + span("related", holder.built, "this optimizer holds them")
         )
-        return Verdict(reason, _cuts.fix(cut), spans)
+        return Verdict(reason, _cuts.fix(cut), spans, _cuts.lesson(cut))
 
     def _without_update(self, suspect: Suspect, all_suspects: list[Suspect]) -> Verdict | None:
         if suspect.holder:

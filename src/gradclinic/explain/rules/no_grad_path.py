@@ -72,9 +72,8 @@ class NoGradPath(Rule):
             message += f", and no cut was seen: it never had one, or lost it {unseen}"
             return self.finding(message, _cuts.Fix.REQUIRE_GRAD, failure)
 
-        if (
-            cuts[0].reason is Reason.FROZEN
-        ):  # what was frozen last, such as an adapter, was least likely meant
+        # What was frozen last, such as an adapter, was least likely meant.
+        if cuts[0].reason is Reason.FROZEN:
             cuts = tuple(sorted(cuts, key=lambda cut: -cut.tick))
         first = cuts[0]
         if first.reason is Reason.LEFT_TORCH:
@@ -88,7 +87,7 @@ class NoGradPath(Rule):
             frozen = first.reason is Reason.FROZEN
             what = "the parameters were frozen" if frozen else "gradients were switched off"
             message += f"; {what} {unseen}"
-        return self.finding(message, _cuts.fix(first), spans + failure)
+        return self.finding(message, _cuts.fix(first), spans + failure, lesson=_cuts.lesson(first))
 
     def _unreached(self, backward: Backward) -> Finding:
         """`autograd.grad` was asked about a tensor that the output was not computed from."""
