@@ -20,15 +20,18 @@ def rows_of(framework):
     return dict(re.findall(rf"^\| `(\w+)` \|[^|]*{framework}[^|]*\| `([^`]*)` \|$", text, re.M))
 
 
+def turned_round(code):
+    """With the opposite of its last truth value, which is the switch's."""
+    return re.sub(r"(True|False)(?=\W*$)", lambda value: str(value[0] == "False"), code)
+
+
 @pytest.mark.parametrize("turned", [False, True])
 @pytest.mark.parametrize("framework", ["Trainer", "accelerate", "Lightning"])
 def test_each_entry_reaches_torch(framework, turned, tmp_path):
     rows = rows_of(framework)
     assert rows.keys() == {"use_reentrant", "requires_grad", "find_unused_parameters", "static_graph"}
     if turned:
-        rows = {
-            name: re.sub("True|False", lambda m: str(m[0] == "False"), code) for name, code in rows.items()
-        }
+        rows = {name: turned_round(code) for name, code in rows.items()}
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
     command = [*launcher, HERE / "programs/with_switches.py", framework, *rows.values()]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)

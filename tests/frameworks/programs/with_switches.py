@@ -61,7 +61,7 @@ class Task(L.LightningModule):
 
 torch.nn.modules.module.register_module_forward_hook(look)
 if framework == "Trainer":
-    arguments = holder("out", use_cpu=True, report_to="none", activation_checkpointing=True, **keywords)
+    arguments = holder("out", use_cpu=True, report_to="none", **keywords)
     Trainer(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in rows]).train()
 elif framework == "accelerate":
     Accelerator(cpu=True, kwargs_handlers=[holder(**keywords)]).prepare(model)(input_ids=rows)
