@@ -159,6 +159,7 @@ def _caller_of(inner: FrameType) -> FrameType | None:
         return None  # whatever runs a module or a cell is no part of the story
     # Layers call layers. The caller worth naming is the line that called the whole model.
     passed_over = "forward" if name == "forward" else None
+    # Like `locate`, this runs for every op, so it walks this thread's frames itself.
     frame = inner.f_back
     while frame is not None:
         code = frame.f_code
@@ -168,7 +169,7 @@ def _caller_of(inner: FrameType) -> FrameType | None:
             if is_users(code.co_filename):
                 return frame
         frame = frame.f_back
-    on_waiting_thread = user_frames(None)
+    on_waiting_thread = user_frames(None)  # empty, unless this is a thread of the engine's
     return next((each for each in on_waiting_thread if each.f_code.co_name != passed_over), None)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -57,7 +57,7 @@ class Source:
 class Terms(Listener):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self.sources: dict[tuple[str, int] | None, Source] = {}  # by the cut's place
+        self.sources: dict[tuple[str, int] | None, Source] = defaultdict(Source)  # by the cut's place
         self.constants: dict[Op, list[Constant]] = {}  # since the last backward
         self._left: dict[Site, float] = {}  # numbers with a graph that have left torch since then
         self._weighted: set[Op] = set()  # the products with one factor for each element
@@ -66,8 +66,7 @@ class Terms(Listener):
         self._note_source(cut.site, call)
 
     def _note_source(self, site: Site | None, call: Call) -> None:
-        place = site.place if site else None
-        source = self.sources.get(place) or self.sources.setdefault(place, Source())
+        source = self.sources[site.place if site else None]
         for tensor in call.inputs:
             # Asking a view for its own node could make torch build a new one.
             base = _torch.view_base(tensor)

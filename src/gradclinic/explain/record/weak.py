@@ -39,10 +39,9 @@ class WeakMap(Generic[K, V]):
         return entry[1] if entry else None
 
     def setdefault(self, key: K, default: V) -> V:
-        entry = self._entries.get(id(key))
-        if entry is None:
-            entry = self._entries[id(key)] = (ref_that_removes(key, self._entries, id(key)), default)
-        return entry[1]
+        if id(key) not in self._entries:
+            self[key] = default
+        return self._entries[id(key)][1]
 
     def discard(self, key: K) -> None:
         self._entries.pop(id(key), None)
